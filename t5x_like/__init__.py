@@ -1,0 +1,1 @@
+"""Find the best Transformer architecture and pretraining objective for your data and budget."""

@@ -1,0 +1,90 @@
+"""What objectives give (examples) and what models take (batches)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from t5x_like.masks import Array, Visibility
+
+
+class Ragged(NamedTuple):
+    """Rows of unequal length. What lies past a row's length means nothing."""
+
+    values: np.ndarray  # [rows, width]
+    lengths: np.ndarray  # [rows]
+
+    @classmethod
+    def full(cls, values: np.ndarray) -> "Ragged":
+        return cls(values, np.full(len(values), values.shape[1]))
+
+    @classmethod
+    def from_flat(cls, flat: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        rows = cls(np.zeros((len(lengths), lengths.max(initial=0)), flat.dtype), lengths)
+        rows.values[rows.valid] = flat
+        return rows
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[int] | np.ndarray]) -> "Ragged":
+        flat = np.concatenate([np.asarray(row, np.int32) for row in rows])
+        return cls.from_flat(flat, np.array([len(row) for row in rows]))
+
+    @classmethod
+    def select(cls, values: np.ndarray, keep: np.ndarray) -> "Ragged":
+        """Each row's values where `keep` is true, closed up."""
+        return cls.from_flat(values[keep], keep.sum(axis=1))
+
+    @property
+    def valid(self) -> np.ndarray:
+        return np.arange(self.values.shape[1], dtype=np.int32) < self.lengths[:, None].astype(np.int32)
+
+    @property
+    def flat(self) -> np.ndarray:
+        return self.values[self.valid]
+
+    def rows(self) -> list[np.ndarray]:
+        return [row[:length] for row, length in zip(self.values, self.lengths, strict=True)]
+
+    def join(self, other: "Ragged") -> "Ragged":
+        """Each row followed by the same row of `other`."""
+        joined = np.hstack([self.values, other.values])[np.hstack([self.valid, other.valid])]
+        return Ragged.from_flat(joined, self.lengths + other.lengths)
+
+    def append(self, token: int) -> "Ragged":
+        values = np.pad(self.values, ((0, 0), (0, 1)))
+        values[np.arange(len(values)), self.lengths] = token
+        return Ragged(values, self.lengths + 1)
+
+
+class Pair(NamedTuple):
+    """Examples whose targets are predicted left to right, given their inputs."""
+
+    inputs: Ragged
+    targets: Ragged
+
+
+class InPlace(NamedTuple):
+    """Examples whose labels are predicted where they stand, all at once."""
+
+    tokens: Ragged  # Corrupted.
+    labels: np.ndarray  # Shaped like tokens.values.
+    weights: np.ndarray  # Likewise; 0 where there is no loss.
+
+
+Examples: TypeAlias = Pair | InPlace
+
+
+class Stream(NamedTuple):
+    """What one stack reads."""
+
+    tokens: Array  # int32[batch, length]
+    visibility: Visibility
+    token_types: Array | None = None  # BERT's sentence A or B; None is all A.
+
+
+class Batch(NamedTuple):
+    stream: Stream  # Read by the stack whose outputs are scored.
+    labels: Array  # int32[batch, outputs]
+    weights: Array  # float32[batch, outputs]
+    source: Stream | None = None  # Read by an encoder-decoder's encoder.
+    scored_at: Array | None = None  # int32[batch, outputs], the place in `stream` of each label; None is one each.

@@ -1,0 +1,60 @@
+"""The `t5x-like` command.
+
+Each command is a module of this package: its docstring is the help, and it has `add_arguments(parser)` and
+`run(args)`. `run` imports what it needs, so that `--help` does not wait for JAX.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from t5x_like.cli.options import split_overrides
+from t5x_like.errors import UserError
+from t5x_like.progress import console, log
+
+COMMANDS = ("demo", "doctor", "prepare", "inspect", "train", "sweep", "report")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console that draws the progress bars, so that lines appear above them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        console.print(label + record.getMessage(), markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _parser(wanted: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("t5x-like", description="Compare architectures and pretraining objectives.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module = importlib.import_module(f"t5x_like.cli.{name.replace('-', '_')}")
+        summary = (module.__doc__ or "").splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print only JSON on standard output")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    log.handlers, log.propagate = [_ConsoleHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        rest, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
+        args = _parser(rest[0] if rest else None).parse_args(rest)
+        if overrides and "overrides" not in args:
+            raise UserError(f"`{rest[0]}` takes no config. Remove --config.{next(iter(overrides))}.")
+        args.overrides = overrides
+        return args.run(args) or 0
+    except BrokenPipeError:
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""From users' files and seqio Tasks to batches."""

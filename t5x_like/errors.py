@@ -1,0 +1,16 @@
+"""The error for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy; the command exits with 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest one or, failing that, all of them."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    remedy = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known) or '(none)'}."
+    return UserError(f"Unknown {kind} '{name}'. {remedy}")

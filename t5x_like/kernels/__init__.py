@@ -1,0 +1,1 @@
+"""Attention and loss back ends."""

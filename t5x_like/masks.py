@@ -1,0 +1,44 @@
+"""A mask is data: a few integers a token, and one rule that reads them.
+
+Everything here works on NumPy and JAX arrays alike.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any  # NumPy on the host, JAX on a device.
+
+
+class Visibility(NamedTuple):
+    """Who may read whom. Each field is int32[batch, length], and a segment's tokens are adjacent."""
+
+    segment: Array  # The packed example; 0 is padding.
+    position: Array  # The place within the example.
+    rank: Array  # When this token is revealed.
+    horizon: Array  # The last rank that this token may read.
+    branch: Array | None = None  # Rival continuations of one context (branch 0) do not see each other.
+
+
+def causal(segment: Array, position: Array) -> Visibility:
+    return Visibility(segment, position, rank=position, horizon=position)
+
+
+def bidirectional(segment: Array, position: Array) -> Visibility:
+    """An encoder's mask. Its ranks are 0, so as the keys of cross-attention it is open to every query."""
+    zero = position * 0
+    return Visibility(segment, position, rank=zero, horizon=zero)
+
+
+def prefix(segment: Array, position: Array, length: Array | int) -> Visibility:
+    """The first `length` positions, the start token among them, all see one another; the rest is causal."""
+    return Visibility(segment, position, rank=position, horizon=position.clip(min=length - 1))
+
+
+def attention_mask(query: Visibility, key: Visibility) -> Array:
+    """Returns bool[batch, query, key]. A padding query sees nothing."""
+    key_segment = key.segment[:, None, :]
+    mask = (query.segment[:, :, None] == key_segment) & (key_segment != 0)
+    mask &= key.rank[:, None, :] <= query.horizon[:, :, None]
+    if query.branch is not None and key.branch is not None:
+        key_branch = key.branch[:, None, :]
+        mask &= (key_branch == 0) | (key_branch == query.branch[:, :, None])
+    return mask

@@ -1,0 +1,1 @@
+"""The one Transformer stack, in Flax Linen."""

@@ -1,0 +1,48 @@
+"""Progress of long work, on standard error: a bar on a terminal, an occasional log line anywhere else."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+import rich.console
+import rich.progress
+
+console = rich.console.Console(stderr=True)
+log = logging.getLogger("t5x_like")
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int = 1, note: str | None = None) -> None: ...
+
+
+@contextlib.contextmanager
+def progress(description: str, total: int | None = None, done: int = 0) -> Iterator[Advance]:
+    """Yields a function to call as work gets done. Bars may nest."""
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeRemainingColumn(),
+        rich.progress.TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(description, total=total, completed=done, note="")
+    last_line = time.monotonic()
+
+    def advance(amount: int = 1, note: str | None = None) -> None:
+        nonlocal last_line
+        state = bar.tasks[0]
+        bar.update(task, advance=amount, note=state.fields["note"] if note is None else note)
+        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            of_total = f"/{total:,}" if total else ""
+            log.info(f"{description} {int(state.completed):,}{of_total} {state.fields['note']}".rstrip())
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield advance

@@ -1,0 +1,34 @@
+"""JSON files that are whole or absent, and that carry a format version."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from t5x_like.errors import UserError
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_record(path: Path, record: dict[str, Any], version: int) -> None:
+    write_atomically(path, json.dumps({"format_version": version, **record}, indent=1) + "\n")
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    """Reads a record written with `version` or an earlier one."""
+    try:
+        record = json.loads(path.read_bytes())
+        found = int(record["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy, or make it again.") from error
+    if found > version:
+        raise UserError(f"{path} has format version {found}, and this t5x_like reads up to {version}. Upgrade it.")
+    return record

@@ -1,0 +1,1 @@
+"""Configs, meshes, run folders and checkpoints."""

@@ -1,0 +1,63 @@
+"""A run is a folder. This file knows where everything in it lies; docs/formats.md describes the contents."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from t5x_like.errors import UserError
+from t5x_like.records import read_record, write_atomically, write_record
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def imports(self) -> Path:
+        return self.path / "imports"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def has(self, name: str) -> bool:
+        return (self.path / f"{name}.json").is_file()
+
+    def read(self, name: str) -> dict[str, Any]:
+        """The record `run`, `example` or `evaluation/NAME`."""
+        if not self.has(name):
+            raise UserError(f"{self.path} has no {name}.json. Give a folder that `t5x-like train` wrote.")
+        return read_record(self.path / f"{name}.json", FORMAT_VERSION)
+
+    def write(self, name: str, record: dict[str, Any]) -> None:
+        write_record(self.path / f"{name}.json", record, FORMAT_VERSION)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One object per logged step. A last line that is still being written, or was cut by a kill, is not one."""
+        if not self.metrics_file.is_file():
+            return []
+        *whole, _ = self.metrics_file.read_bytes().split(b"\n")
+        try:
+            return [json.loads(line) for line in whole if line.strip()]
+        except ValueError as error:
+            raise UserError(f"{self.metrics_file} has a damaged line ({error}). Remove that line.") from error
+
+    def rewind_metrics(self, step: int) -> None:
+        """Forgets what was logged after `step`, since those steps are about to run again."""
+        kept = [row for row in self.metrics() if row["step"] <= step]
+        write_atomically(self.metrics_file, "".join(json.dumps(row) + "\n" for row in kept))

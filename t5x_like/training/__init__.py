@@ -1,0 +1,1 @@
+"""Optimisers, the step and the loop."""

@@ -1,0 +1,20 @@
+"""What objectives and layouts need to know of a tokenizer."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """The number of ids, and the special ones. A special that the tokenizer lacks is None or empty.
+
+    There is no padding id: padding is marked by segment 0, since every id may be real text ("!" is 0 for GPT-2).
+    """
+
+    size: int
+    start: int  # What a decoder reads first.
+    eos: int
+    mask: int | None = None
+    cls: int | None = None
+    sep: int | None = None
+    sentinels: tuple[int, ...] = ()  # In order of use: the first marks the first hidden span.
+    modes: tuple[int, ...] = ()  # UL2's [NLU], [NLG] and [S2S].
