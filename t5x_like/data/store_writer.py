@@ -1,0 +1,173 @@
+"""Writes a store so that it is either whole or plainly unfinished, and an unfinished one can be continued."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from numpy.typing import ArrayLike
+
+from t5x_like.data.store import MANIFEST, UNFINISHED, VERSION, Field, Store
+from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.errors import UserError
+from t5x_like.records import read_record, write_record
+
+_LOCK = ".lock"
+
+
+class FieldWriter:
+    """Appends documents to STEM.tokens and STEM.offsets, after those that are there already."""
+
+    def __init__(self, stem: Path, vocabulary_size: int, add_eos: bool = True) -> None:
+        self.stem, self.add_eos, self._limit = stem.name, add_eos, vocabulary_size
+        self.dtype = np.dtype("<u2" if vocabulary_size <= 2**16 else "<u4")
+        self.files = tokens, offsets = Path(f"{stem}.tokens"), Path(f"{stem}.offsets")
+        tokens.touch()
+        offsets.touch()
+        self.documents = max(offsets.stat().st_size // 8 - 1, 0)
+        os.truncate(offsets, 8 * (self.documents + 1))  # A new file gets its leading zero.
+        self.tokens = int(np.fromfile(offsets, "<i8", offset=8 * self.documents)[0])
+        os.truncate(tokens, self.tokens * self.dtype.itemsize)
+
+    def append(self, documents: Iterable[ArrayLike]) -> None:
+        rows = [np.asarray(document, np.int64) for document in documents]
+        ids = np.concatenate([np.zeros(0, np.int64), *rows])
+        if len(outside := ids[(ids < 0) | (ids >= self._limit)]):
+            raise UserError(
+                f"The id {outside[0]} is outside the vocabulary of {self._limit}. Use the one that made it."
+            )
+        ends = self.tokens + np.cumsum([len(row) for row in rows], dtype="<i8")
+        # Tokens reach the disk first, so an offset never points past them.
+        for path, array in zip(self.files, (ids.astype(self.dtype), ends), strict=True):
+            with path.open("ab") as file:
+                file.write(array.tobytes())
+                file.flush()
+                os.fsync(file.fileno())
+        self.documents += len(rows)
+        self.tokens += len(ids)
+
+    def read(self) -> Field:
+        tokens = np.memmap(self.files[0], self.dtype, "r") if self.tokens else np.zeros(0, self.dtype)
+        return Field(tokens, np.memmap(self.files[1], "<i8", "r"), self.add_eos)
+
+
+class StoreWriter:
+    """Call `set_tokenizer`, then `field` for each field of a source and `end_source`, and lastly `finish`."""
+
+    def __init__(self, path: Path, recipe: str) -> None:
+        self.path, self._recipe = path, recipe
+        self._sources: list[dict[str, Any]] = []
+        self._fields: dict[tuple[str, str], FieldWriter] = {}
+        self._digest = hashlib.sha256()
+
+    def set_tokenizer(self, tokenizer: Tokenizer) -> None:
+        tokenizer.save(self.path / "tokenizer")
+        self._vocabulary_size = tokenizer.vocabulary.size
+
+    def field(self, split: str, name: str, add_eos: bool = True) -> FieldWriter:
+        stem = self.path / f"{len(self._sources)}.{split}.{name}"
+        self._fields[split, name] = writer = FieldWriter(stem, self._vocabulary_size, add_eos)
+        self._dtype = writer.dtype.str
+        return writer
+
+    def end_source(self, name: str, text_bytes: Mapping[str, int], weight: float = 1.0, shared: int = 0) -> None:
+        splits: dict[str, dict[str, Any]] = {}
+        for (split, key), field in sorted(self._fields.items()):
+            if not field.documents:
+                continue
+            splits.setdefault(split, {})[key] = {
+                "stem": field.stem,
+                "documents": field.documents,
+                "tokens": field.tokens,
+                "add_eos": field.add_eos,
+            }
+            self._digest.update(field.stem.encode())
+            for path in field.files:
+                with path.open("rb") as file:
+                    self._digest.update(hashlib.file_digest(file, "sha256").digest())
+        self._fields = {}
+        self._sources.append(
+            {"name": name, "weight": weight, "bytes": dict(text_bytes), "shared_documents": shared, "splits": splits}
+        )
+
+    def finish(self) -> Store:
+        fingerprint = self._digest.hexdigest()[:16]
+        manifest = {"fingerprint": fingerprint, "recipe": self._recipe, "dtype": self._dtype, "sources": self._sources}
+        write_record(self.path / MANIFEST, manifest, VERSION)
+        (self.path / UNFINISHED).unlink()
+        return Store.open(self.path)
+
+
+def check_destination(path: Path) -> None:
+    """Refuses a place that holds anything but a store."""
+    if not path.exists() or (path / MANIFEST).exists() or (path / UNFINISHED).exists():
+        return
+    if path.is_file() or any(not entry.name.startswith((_LOCK, f".{UNFINISHED}")) for entry in path.iterdir()):
+        raise UserError(f"{path} exists and is not a store, so it was left as it is. Choose a new or empty folder.")
+
+
+def finished_store(path: Path, recipe: str) -> Store | None:
+    """The store at `path`, if `recipe`, a digest of all that decides its contents, has already made it."""
+    check_destination(path)
+    if not (path / MANIFEST).exists():
+        return None
+    if not recipe or read_record(path / MANIFEST, VERSION).get("recipe") != recipe:
+        raise UserError(
+            f"{path} already holds a store made from other text or options, and runs may depend on it. "
+            "Choose another folder, or remove it first."
+        )
+    return Store.open(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path, recipe: str) -> Iterator[StoreWriter]:
+    """Begins a store, or continues the unfinished one that the same `recipe` began."""
+    check_destination(path)
+    path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is writing {path}. Wait for it, or choose another folder.") from None
+    try:
+        if finished_store(path, recipe):
+            raise UserError(f"Another process has just finished {path}. It is ready to use.")
+        if (path / UNFINISHED).exists() and (not recipe or read_record(path / UNFINISHED, VERSION)["recipe"] != recipe):
+            for pattern in (
+                "[0-9]*.*.*.tokens",
+                "[0-9]*.*.*.offsets",
+                "tokenizer/vocabulary.json",
+                "tokenizer/tokenizer.*",
+            ):
+                for stale in path.glob(pattern):
+                    stale.unlink()
+        write_record(path / UNFINISHED, {"recipe": recipe}, VERSION)
+        yield StoreWriter(path, recipe)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"Interrupted. {path} is unfinished; the same command continues it.") from None
+    finally:
+        lock.release()
+
+
+def write_store(
+    path: str | Path,
+    tokenizer: Tokenizer,
+    sources: Mapping[str, Mapping[str, Mapping[str, Sequence[Any]]]],
+    weights: Mapping[str, float] | None = None,
+    add_eos: bool = True,
+) -> Store:
+    """Makes a store from lists of ids, as in `{"text": {"train": {"targets": [[5, 6], [7]]}}}`."""
+    with writing(Path(path), recipe="") as writer:
+        writer.set_tokenizer(tokenizer)
+        for name, splits in sources.items():
+            text_bytes = dict.fromkeys(splits, 0)
+            for split, fields in splits.items():
+                for key, documents in fields.items():
+                    writer.field(split, key, add_eos).append(documents)
+                    text_bytes[split] += sum(len(tokenizer.decode(ids).encode()) for ids in documents)
+            writer.end_source(name, text_bytes, (weights or {}).get(name, 1.0))
+        return writer.finish()
