@@ -1,11 +1,13 @@
 """What objectives give (examples) and what models take (batches)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from t5x_like.masks import Array, Visibility
+
+Architecture: TypeAlias = Literal["causal_decoder", "noncausal_decoder", "encoder_decoder", "encoder"]
 
 
 class Ragged(NamedTuple):
@@ -88,3 +90,16 @@ class Batch(NamedTuple):
     weights: Array  # float32[batch, outputs]
     source: Stream | None = None  # Read by an encoder-decoder's encoder.
     scored_at: Array | None = None  # int32[batch, outputs], the place in `stream` of each label; None is one each.
+
+
+class RowShape(NamedTuple):
+    """The lengths of a batch's arrays."""
+
+    source: int  # 0 without an encoder-decoder.
+    stream: int
+    outputs: int
+
+    @property
+    def tokens(self) -> int:
+        """Tokens seen, which is what the paper's budgets count."""
+        return self.source + self.stream

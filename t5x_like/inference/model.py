@@ -1,0 +1,39 @@
+"""A model that is ready to use: weights on devices, and the tokenizer that goes with them."""
+
+import dataclasses
+from typing import Any
+
+from jax.sharding import Mesh
+
+from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.errors import UserError
+from t5x_like.models.transformer import Params, Transformer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    module: Transformer
+    params: Params
+    tokenizer: Tokenizer
+    mesh: Mesh
+    # The special ids before and after the text of an input. A decoder that was trained here has its start token first.
+    frame: tuple[tuple[int, ...], tuple[int, ...]]
+    decoder_start: int  # What an encoder-decoder's decoder reads first, and what stands in for an empty input.
+    generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # Decoding settings that came with it.
+
+    @classmethod
+    def trained_here(cls, module: Transformer, params: Params, tokenizer: Tokenizer, mesh: Mesh) -> "Model":
+        """A model that reads its inputs the way our layouts present them."""
+        start, (before, after) = tokenizer.vocabulary.start, tokenizer.frame
+        if module.architecture in ("causal_decoder", "noncausal_decoder"):
+            before, after = (start,), ()
+        return cls(module, params, tokenizer, mesh, (before, after), start)
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """An input's ids with their special tokens. Never empty, since a prediction needs a place to be made."""
+        return [*self.frame[0], *ids, *self.frame[1]] or [self.decoder_start]
+
+    def check_window(self, length: int, what: str) -> None:
+        window = self.module.config.max_positions
+        if window is not None and length > window:
+            raise UserError(f"{what} takes {length:,} tokens, and the model's window is {window:,}. Shorten it.")

@@ -1,0 +1,95 @@
+"""Every choice that the one stack offers. The defaults are T5 1.1's block."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from t5x_like.errors import UserError
+
+DropoutSite = Literal["embeddings", "attention", "hidden", "residual", "output"]
+
+# Fields that say how a model runs or starts, and not what function its weights compute.
+RUN_TIME_FIELDS = ("init", "init_std", "dropout", "dropout_sites", "dropout_shared", "dtype", "remat", "scan")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    layers: int = 2  # In each stack.
+    encoder_layers: int | None = None  # For an encoder-decoder whose two stacks differ.
+    width: int = 64
+    heads: int = 4
+    kv_heads: int | None = None  # Fewer than `heads` is grouped-query attention, and 1 is multi-query.
+    head_size: int | None = None  # None is width / heads.
+    mlp_size: int = 128
+    vocab_size: int | None = None  # Embedding rows. None is the tokenizer's size, rounded up to 128.
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_place: Literal["pre", "post"] = "pre"
+    norm_epsilon: float = 1e-6
+    activation: Literal["relu", "gelu", "gelu_tanh", "geglu", "swiglu"] = "geglu"
+    biases: bool = False  # In every dense layer of the stack.
+    scale_attention: bool = False  # Divide attention logits by sqrt(head_size). T5 starts with small queries instead.
+
+    positions: Literal["relative", "learned", "sinusoidal", "rope", "alibi", "none"] = "relative"
+    max_positions: int | None = None  # The model's window. Learned positions need one.
+    relative_per_layer: bool = False  # One bias table a layer, and not one a stack.
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    rope_base: float = 10_000.0
+
+    token_types: int = 0  # BERT's segment embeddings.
+    scale_embeddings: bool = False  # By sqrt(width).
+    embedding_norm: bool = False
+    tie_embeddings: bool = True
+    scale_tied_logits: bool = True  # By 1 / sqrt(width).
+    output_transform: bool = False  # BERT's dense layer and norm before the logits.
+    output_bias: bool = False
+
+    init: Literal["t5", "normal", "truncated_normal", "gpt2", "xavier"] = "t5"
+    init_std: float = 0.02  # For normal, truncated_normal and gpt2.
+    dropout: float = 0.0
+    dropout_sites: tuple[DropoutSite, ...] = ("embeddings", "attention", "hidden", "residual", "output")
+    dropout_shared: bool = True  # One mask along the length, as in T5.
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # Of activations; weights are float32.
+    remat: Literal["none", "dots", "full"] = "none"  # Recompute all but matrix products, or whole layers.
+    scan: bool = False  # Compile one layer for all. Parameters and checkpoints are the same either way.
+
+    def __post_init__(self) -> None:
+        sizes = ("layers", "encoder_layers", "width", "heads", "kv_heads", "head_size", "mlp_size", "vocab_size")
+        for name in (*sizes, "max_positions"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UserError(f"model.{name} is {value}. It must be at least 1.")
+        if self.head_size is None and self.width % self.heads:
+            raise UserError(
+                f"model.heads ({self.heads}) must divide model.width ({self.width}), or set model.head_size."
+            )
+        if self.heads % self.key_heads:
+            raise UserError(f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads}).")
+        if self.positions == "learned" and self.max_positions is None:
+            raise UserError("Learned positions need a table size. Set model.max_positions.")
+        if self.positions == "rope" and self.head_dim % 2:
+            raise UserError(f"RoPE turns pairs of features, so the head size must be even, not {self.head_dim}.")
+        if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
+            raise UserError("model.relative_buckets must be at least 4, and under twice model.relative_max_distance.")
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"model.dropout is {self.dropout}. It must be at least 0 and under 1.")
+
+    @property
+    def head_dim(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in ("geglu", "swiglu")
+
+    @property
+    def compute_dtype(self) -> jnp.dtype:
+        automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        return jnp.dtype(automatic if self.dtype == "auto" else self.dtype)

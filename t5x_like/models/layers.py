@@ -1,0 +1,68 @@
+"""The small parts of a block. Parameters and activations carry logical axis names; runtime/mesh.py places them."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from t5x_like.models.config import DropoutSite, ModelConfig
+from t5x_like.models.initialisers import Role, initialiser
+
+_gelu_tanh = functools.partial(nn.gelu, approximate=True)
+ACTIVATIONS = {
+    "relu": nn.relu,
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_tanh": _gelu_tanh,
+    "geglu": _gelu_tanh,
+    "swiglu": nn.silu,
+}
+
+
+def dense(config: ModelConfig, features: int, axes: tuple[str | None, str | None], role: Role, name: str) -> nn.Dense:
+    """Kernels stay 2-D, even over heads, since Adafactor factors them by shape."""
+    return nn.Dense(
+        features,
+        use_bias=config.biases,
+        dtype=config.compute_dtype,
+        kernel_init=nn.with_logical_partitioning(initialiser(config, role), axes),
+        name=name,
+    )
+
+
+def norm(config: ModelConfig, name: str) -> nn.Module:
+    kind = nn.RMSNorm if config.norm == "rms" else nn.LayerNorm
+    return kind(epsilon=config.norm_epsilon, dtype=config.compute_dtype, use_fast_variance=False, name=name)
+
+
+def dropout(config: ModelConfig, site: DropoutSite) -> Callable[[jax.Array], jax.Array]:
+    """A model trains when it is given a dropout key; there is no other switch."""
+    rate = config.dropout if site in config.dropout_sites else 0.0
+    layer = nn.Dropout(rate, broadcast_dims=(-2,) if config.dropout_shared else ())
+    return functools.partial(layer, deterministic=not layer.has_rng("dropout"))
+
+
+def look_up(table: jax.Array, ids: jax.Array, rows: str | None = None) -> jax.Array:
+    """Gathers the table's width first, as for any sharded weight; otherwise XLA copies the result to every device."""
+    return between_layers(jnp.take(nn.with_logical_constraint(table, (rows, None)), ids, axis=0))
+
+
+def between_layers(x: jax.Array) -> jax.Array:
+    return nn.with_logical_constraint(x, ("batch", "length", None))
+
+
+class FeedForward(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        c = self.config
+        activation = ACTIVATIONS[c.activation]
+        hidden = dense(c, c.mlp_size, ("embed", "mlp"), "mlp", "up")(x)
+        if c.gated:
+            hidden *= activation(dense(c, c.mlp_size, ("embed", "mlp"), "mlp", "gate")(x))
+        else:
+            hidden = activation(hidden)
+        hidden = nn.with_logical_constraint(dropout(c, "hidden")(hidden), ("batch", "length", "mlp"))
+        return dense(c, c.width, ("mlp", "embed"), "mlp_out", "down")(hidden)

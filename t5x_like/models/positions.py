@@ -1,0 +1,58 @@
+"""Ways to tell a model where its tokens are. Biases are tables by distance, as the attention kernel takes them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_like.models.config import ModelConfig
+
+
+def relative_bucket(distance: np.ndarray, buckets: int, max_distance: int, bidirectional: bool) -> np.ndarray:
+    """T5's bucket for key position - query position: exact when near, logarithmic when far."""
+    if bidirectional:
+        half = buckets // 2
+        return half * (distance > 0) + relative_bucket(-abs(distance), half, max_distance, bidirectional=False)
+    back, exact = np.maximum(-distance, 0), buckets // 2
+    far = np.log(np.maximum(back, exact) / exact) / np.log(max_distance / exact) * (buckets - exact)
+    far = exact + (far + 1e-9).astype(int)  # A border that is exactly an integer must not round down.
+    return np.where(back < exact, back, np.minimum(far, buckets - 1))
+
+
+class RelativeBias(nn.Module):
+    config: ModelConfig
+    bidirectional: bool  # False in every decoder, the non-causal one too, so that the two share their weights.
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        c = self.config
+        init = nn.with_logical_partitioning(nn.initializers.variance_scaling(1.0, "fan_avg", "uniform"), (None, None))
+        table = self.param("embedding", init, (c.relative_buckets, c.heads))
+        distance = np.arange(-c.relative_max_distance, c.relative_max_distance + 1)
+        return table[relative_bucket(distance, c.relative_buckets, c.relative_max_distance, self.bidirectional)].T
+
+
+def alibi_bias(heads: int, reach: int) -> jax.Array:
+    """Press et al. 2022, by absolute distance so that it serves bidirectional masks too."""
+    base = 2 ** int(np.log2(heads))
+    # Heads past a power of two take the slopes that lie between the others.
+    steps = np.concatenate([np.arange(1, base + 1), np.arange(heads - base) + 0.5])
+    return -jnp.asarray(2.0 ** (-8 * steps / base), jnp.float32)[:, None] * abs(jnp.arange(-reach, reach + 1))
+
+
+def _angles(position: jax.Array, size: int, base: float) -> jax.Array:
+    return position[..., None] * (base ** (-np.arange(0, size, 2) / size)).astype(np.float32)
+
+
+def sinusoids(position: jax.Array, width: int) -> jax.Array:
+    """Vaswani et al. 2017: sines in the even features and cosines in the odd ones."""
+    angles = _angles(position, width, 10_000.0)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*position.shape, -1)[..., :width]
+
+
+def rotate(x: jax.Array, position: jax.Array, base: float) -> jax.Array:
+    """RoPE on [batch, heads, length, size], pairing feature i with i + size / 2."""
+    angles = _angles(position, x.shape[-1], base)[:, None]
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

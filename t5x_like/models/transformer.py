@@ -1,0 +1,88 @@
+"""The four architectures: one or two stacks between an embedding and an output layer.
+
+Causal and non-causal decoders are the same module. They differ in their batches' masks alone.
+"""
+
+from typing import Any, TypeAlias
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from t5x_like import masks
+from t5x_like.batch import Architecture, Batch, Stream
+from t5x_like.models.attention import Memory, Slots
+from t5x_like.models.config import ModelConfig
+from t5x_like.models.heads import Output
+from t5x_like.models.initialisers import initialiser
+from t5x_like.models.layers import look_up
+from t5x_like.models.stack import Stack
+
+Params: TypeAlias = dict[str, Any]
+
+
+class Transformer(nn.Module):
+    config: ModelConfig
+    architecture: Architecture
+
+    def setup(self) -> None:
+        c = self.config
+        init = nn.with_logical_partitioning(initialiser(c, "embedding"), ("vocab", "embed"))
+        self.embedding = self.param("embedding", init, (c.vocab_size, c.width))
+        # Flax creates a module's parameters when it is first called, so an unused stack has none.
+        encoder_layers = c.encoder_layers if self.architecture == "encoder_decoder" else None
+        self.encoder = Stack(c, encoder_layers or c.layers, is_encoder=True)
+        self.decoder = Stack(c, c.layers, is_encoder=False)
+        self.output = Output(c)
+
+    def __call__(self, batch: Batch) -> jax.Array:
+        """Returns float32[batch, outputs, vocabulary]."""
+        return self.logits(self.hidden(batch))
+
+    def hidden(self, batch: Batch) -> jax.Array:
+        """The last hidden state at each label's place: [batch, outputs, width]."""
+        if self.architecture == "encoder":
+            x = self.encode(batch.stream).values
+        else:
+            x = self.decode(batch.stream, batch.source and self.encode(batch.source))
+        return x if batch.scored_at is None else jnp.take_along_axis(x, batch.scored_at[..., None], axis=1)
+
+    def encode(self, stream: Stream) -> Memory:
+        return Memory(self.encoder(self._embed(stream.tokens), stream), stream.visibility)
+
+    def decode(self, stream: Stream, memory: Memory | None = None, slots: Slots | None = None) -> jax.Array:
+        return self.decoder(self._embed(stream.tokens), stream, memory, slots)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return self.output(hidden, self.embedding)
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        x = look_up(self.embedding, tokens, rows="vocab")
+        return x * self.config.width**0.5 if self.config.scale_embeddings else x
+
+
+def _init_with_axes(model: Transformer, key: jax.Array) -> Params:
+    ones = jnp.ones((1, 1), jnp.int32)
+    stream = Stream(ones, masks.causal(ones, ones - 1))
+    source = stream if model.architecture == "encoder_decoder" else None
+    # The one-token batch fits no mesh, and the caller places the parameters.
+    with nn.logical_axis_rules(()):
+        return model.init(key, Batch(stream, ones, ones, source))["params"]
+
+
+def init_params(model: Transformer, key: jax.Array) -> Params:
+    return jax.tree.map(_unboxed, _init_with_axes(model, key), is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+
+def _unboxed(leaf: Any) -> jax.Array:
+    return leaf.value if isinstance(leaf, nn.Partitioned) else leaf
+
+
+def abstract_params(model: Transformer) -> Params:
+    """The parameters' shapes and types, allocating nothing."""
+    return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
+
+
+def logical_axes(model: Transformer) -> Params:
+    """A PartitionSpec of logical axis names for each parameter."""
+    return nn.get_partition_spec(jax.eval_shape(lambda: _init_with_axes(model, jax.random.key(0))))

@@ -1,0 +1,111 @@
+"""The device mesh, and the one table that places logical axes on it."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from t5x_like.errors import UserError, unknown
+from t5x_like.models.transformer import Params, Transformer, abstract_params, logical_axes
+from t5x_like.progress import log
+
+AXES = ("data", "fsdp", "tensor")
+BATCH_AXES = ("data", "fsdp")
+RULES = (
+    ("batch", BATCH_AXES),
+    ("length", None),
+    ("embed", "fsdp"),
+    ("heads", "tensor"),
+    ("mlp", "tensor"),
+    ("vocab", "tensor"),
+)
+
+
+def mesh_sizes(spec: str, devices: int, per_host: int) -> dict[str, int]:
+    """Reads "data=2,fsdp=2,tensor=2". One size may be -1, for all the devices that are left.
+
+    The default shards parameters within a host, where links are fast, and repeats them across hosts.
+    """
+    sizes = dict.fromkeys(AXES, 1)
+    given = set()
+    for part in (spec.strip() or f"data=-1,fsdp={per_host}").split(","):
+        if not (match := re.fullmatch(r"\s*(\w+)\s*=\s*(-1|[1-9]\d*)\s*", part)) or match[1].lower() in given:
+            raise UserError(
+                f"Cannot read '{part}' in mesh '{spec}'. Name each axis once, as in data=2,fsdp=2,tensor=2."
+            )
+        if (axis := match[1].lower()) not in AXES:
+            raise unknown("mesh axis", axis, AXES)
+        given.add(axis)
+        sizes[axis] = int(match[2])
+    needed = abs(math.prod(sizes.values()))
+    if needed > devices:
+        raise UserError(
+            f"The mesh '{spec}' needs {needed} devices, and {devices} {'was' if devices == 1 else 'were'} found. "
+            f"Make it smaller, or leave it out. (To try it on a CPU, set JAX_NUM_CPU_DEVICES={needed}.)"
+        )
+    if list(sizes.values()).count(-1) > 1:
+        raise UserError(f"Only one axis of the mesh '{spec}' may be -1.")
+    return {axis: devices // needed if size == -1 else size for axis, size in sizes.items()}
+
+
+def make_mesh(spec: str = "") -> Mesh:
+    sizes = mesh_sizes(spec, jax.device_count(), jax.local_device_count())
+    devices = jax.devices()[: math.prod(sizes.values())]
+    if len(devices) < jax.device_count():
+        log.warning(f"The mesh '{spec}' uses {len(devices)} of the {jax.device_count()} devices.")
+    return jax.make_mesh(tuple(sizes.values()), AXES, (AxisType.Auto,) * len(AXES), devices=devices)
+
+
+@contextlib.contextmanager
+def use_mesh(mesh: Mesh) -> Iterator[None]:
+    """Models must be traced inside this: anywhere else their sharding constraints silently do nothing."""
+    with jax.set_mesh(mesh), nn.logical_axis_rules(RULES):
+        yield
+
+
+def batch_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def shard_batch(batch: Any, mesh: Mesh) -> Any:
+    """Places a pytree of whole NumPy arrays on the mesh, split by rows."""
+    sharding = batch_sharding(mesh)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x), x.shape), batch)
+
+
+def sharded_params(model: Transformer, mesh: Mesh) -> Params:
+    """The shape, type and sharding of each parameter. An axis that the mesh does not divide stays whole."""
+    uneven = set()
+
+    def place(leaf: jax.ShapeDtypeStruct, names: PartitionSpec) -> jax.ShapeDtypeStruct:
+        spec = []
+        for name, size in zip(names, leaf.shape, strict=False):
+            axis = dict(RULES).get(name)
+            if axis and size % mesh.shape[axis]:
+                uneven.add(f"{axis}={mesh.shape[axis]} does not divide the {name} axis ({size})")
+                axis = None
+            spec.append(axis)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    params = jax.tree.map(place, abstract_params(model), logical_axes(model))
+    for cause in sorted(uneven):
+        log.warning(f"Mesh axis {cause}, so parameters are not split along it.")
+    return params
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
