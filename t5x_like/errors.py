@@ -14,3 +14,10 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     remedy = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known) or '(none)'}."
     return UserError(f"Unknown {kind} '{name}'. {remedy}")
+
+
+def at_least(minimum: int, config: object, prefix: str, *fields: str) -> None:
+    """Checks those of a config's `fields` that are set."""
+    for field in fields:
+        if (value := getattr(config, field)) is not None and value < minimum:
+            raise UserError(f"{prefix}{field} is {value}. It must be at least {minimum}.")

@@ -3,9 +3,12 @@
 import argparse
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from t5x_like.errors import UserError
+
+if TYPE_CHECKING:
+    from t5x_like.inference.model import Model
 
 _OVERRIDE = "--config."
 
@@ -35,6 +38,19 @@ def accept_overrides(parser: argparse.ArgumentParser) -> None:
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a config file, or a shipped name such as tiny, small or base")
     accept_overrides(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, or a Hugging Face name or folder")
+    parser.add_argument("--step", type=int, help="which of a run's checkpoints (default: the latest)")
+    parser.add_argument("--mesh", default="", help="as in data=2,fsdp=2,tensor=2 (default: fits the devices found)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of activations (default: by device)")
+
+
+def model_from(args: argparse.Namespace) -> "Model":
+    from t5x_like.inference.loading import load
+
+    return load(args.model, step=args.step, mesh=args.mesh, dtype=args.dtype)
 
 
 def positive(text: str) -> int:

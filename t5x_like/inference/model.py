@@ -24,10 +24,12 @@ class Model:
     @classmethod
     def trained_here(cls, module: Transformer, params: Params, tokenizer: Tokenizer, mesh: Mesh) -> "Model":
         """A model that reads its inputs the way our layouts present them."""
-        start, (before, after) = tokenizer.vocabulary.start, tokenizer.frame
+        vocabulary, (before, after) = tokenizer.vocabulary, tokenizer.frame
         if module.architecture in ("causal_decoder", "noncausal_decoder"):
-            before, after = (start,), ()
-        return cls(module, params, tokenizer, mesh, (before, after), start)
+            before, after = (vocabulary.start,), ()
+        elif module.architecture == "encoder" and vocabulary.cls is not None and vocabulary.sep is not None:
+            before, after = (vocabulary.cls,), (vocabulary.sep,)
+        return cls(module, params, tokenizer, mesh, (before, after), vocabulary.start)
 
     def framed(self, ids: list[int]) -> list[int]:
         """An input's ids with their special tokens. Never empty, since a prediction needs a place to be made."""

@@ -34,7 +34,8 @@ class ModelConfig:
 
     positions: Literal["relative", "learned", "sinusoidal", "rope", "alibi", "none"] = "relative"
     max_positions: int | None = None  # The model's window. Learned positions need one.
-    relative_per_layer: bool = False  # One bias table a layer, and not one a stack.
+    # One bias table a layer, and not one a stack. None is a run's choice by architecture: true in decoder-only models.
+    relative_per_layer: bool | None = False
     relative_buckets: int = 32
     relative_max_distance: int = 128
     rope_base: float = 10_000.0

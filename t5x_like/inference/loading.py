@@ -1,0 +1,56 @@
+"""Opens a MODEL: a run folder, or a Hugging Face name or folder."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+from t5x_like import schema
+from t5x_like.data.tokenizers import Tokenizer, load_tokenizer
+from t5x_like.errors import UserError
+from t5x_like.inference.model import Model
+from t5x_like.interop import importing
+from t5x_like.models.config import ModelConfig
+from t5x_like.models.transformer import Transformer
+from t5x_like.runtime import checkpoints
+from t5x_like.runtime.config import Config
+from t5x_like.runtime.mesh import make_mesh, sharded_params, shardings_of
+from t5x_like.runtime.run_folder import RunFolder
+
+
+def as_run(name: str | Path) -> RunFolder | None:
+    run = RunFolder(Path(name).expanduser())
+    if run.has("sweep"):
+        raise UserError(f"{name} is a sweep. Give one of its runs, such as {Path(name, 'CELL', 'seed-0')}.")
+    return run if run.has("run") else None
+
+
+def describe(name: str | Path) -> tuple[Transformer, Tokenizer]:
+    """A model's shape and tokenizer, without its weights."""
+    if (run := as_run(name)) is None:
+        return importing.describe(name)
+    config = Config.from_dict(run.read("run")["config"])
+    return Transformer(config.model, config.architecture), load_tokenizer(run.tokenizer)
+
+
+def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dtype: str | None = None) -> Model:
+    """Places a model on the devices. `step` picks a run's checkpoint, and `dtype` is that of the activations."""
+    mesh = make_mesh(mesh) if isinstance(mesh, str) else mesh
+
+    def prepared(module: Transformer) -> Transformer:
+        settings = dataclasses.asdict(module.config) | {"dtype": dtype or module.config.dtype}
+        return Transformer(schema.build(ModelConfig, settings), module.architecture)
+
+    if run := as_run(name):
+        module, tokenizer = describe(name)
+        like = {"params": sharded_params(module, mesh)}
+        params = checkpoints.restore(run, checkpoints.pick_step(run, step), like)["params"]
+        return Model.trained_here(prepared(module), params, tokenizer, mesh)
+    if step is not None:
+        raise UserError(f"A step picks one of a run's checkpoints, and {name} is not a run folder. Leave the step out.")
+    found = importing.import_model(name)
+    params = jax.device_put(found.params, shardings_of(sharded_params(found.module, mesh)))
+    return Model(
+        prepared(found.module), params, found.tokenizer, mesh, found.frame, found.decoder_start, found.generation
+    )

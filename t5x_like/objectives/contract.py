@@ -1,0 +1,65 @@
+"""What an objective is, and the register of them."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+
+import numpy as np
+
+from t5x_like import schema
+from t5x_like.batch import Examples
+from t5x_like.errors import unknown
+from t5x_like.objectives.random import Random
+from t5x_like.vocabulary import Vocabulary
+
+
+class Lengths(NamedTuple):
+    """`inputs` and `targets` are upper bounds on `together` neighbouring examples, taken as one."""
+
+    raw: int  # Tokens of text that make one example.
+    inputs: int
+    targets: int  # For in-place examples, the positions with a loss.
+    together: int = 1
+
+
+class Objective(abc.ABC):
+    """A subclass's fields are its options, which a config sets in `objective_args`."""
+
+    document_ends: ClassVar[bool] = True  # Whether its text has an end token after each document.
+
+    @abc.abstractmethod
+    def lengths(self, length: int) -> Lengths:
+        """What it needs and gives, when an example's inputs and targets may take `length` tokens in all."""
+
+    @abc.abstractmethod
+    def __call__(self, tokens: np.ndarray, random: Random, vocabulary: Vocabulary) -> Examples:
+        """One example for each row of int32[rows, raw]. It must leave `tokens` unchanged."""
+
+    def prompt(self, prefix: list[int], vocabulary: Vocabulary) -> tuple[list[int], list[int]] | None:
+        """How to ask its models for the text after `prefix`: the inputs, and the targets' first tokens.
+
+        None is the prefix as it stands.
+        """
+        return None
+
+
+_REGISTER: dict[str, type[Objective]] = {}
+Kind = TypeVar("Kind", bound=type[Objective])
+
+
+@dataclass_transform(frozen_default=True)
+def register(name: str) -> Callable[[Kind], Kind]:
+    """Makes a class a frozen dataclass, and lets a config name it as its `objective`."""
+
+    def add(kind: Kind) -> Kind:
+        _REGISTER[name] = dataclasses.dataclass(frozen=True)(kind)
+        return kind
+
+    return add
+
+
+def get_objective(name: str, options: Mapping[str, Any] | None = None) -> Objective:
+    if name not in _REGISTER:
+        raise unknown("objective", name, _REGISTER)
+    return schema.build(_REGISTER[name], options or {}, "objective_args.")
