@@ -1,0 +1,60 @@
+"""Llama, and the models that share its class."""
+
+from t5x_like.interop.family import Family, Json, unsupported, within
+
+_BLOCK = {
+    "attention_norm": "input_layernorm",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp.gate": "mlp.gate_proj",
+    "mlp.up": "mlp.up_proj",
+    "mlp.down": "mlp.down_proj",
+}
+
+
+def _read_rope(theirs: Json) -> Json:
+    key = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"  # Before and after transformers 5.
+    rope = theirs.get(key) or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default" or rope.get("partial_rotary_factor", 1) != 1:
+        raise unsupported(key, rope)
+    return {"rope_base": float(rope.get("rope_theta") or theirs.get("rope_theta") or 10_000)}
+
+
+LLAMA = Family(
+    model_type="llama",
+    model_class="LlamaForCausalLM",
+    architecture="causal_decoder",
+    fixed={"positions": "rope", "init": "normal"},
+    settings={
+        "vocab_size": ("vocab_size", 32000),
+        "max_position_embeddings": ("max_positions", 2048),
+        "hidden_size": ("width", 4096),
+        "intermediate_size": ("mlp_size", 11008),
+        "num_hidden_layers": ("layers", 32),
+        "num_attention_heads": ("heads", 32),
+        "num_key_value_heads": ("kv_heads", None),
+        "head_dim": ("head_size", None),
+        "rms_norm_eps": ("norm_epsilon", 1e-6),
+        "rope_theta": ("rope_base", 10_000.0),
+        "attention_bias": ("biases", False),
+        "mlp_bias": ("biases", False),
+        "initializer_range": ("init_std", 0.02),
+        "tie_word_embeddings": ("tie_embeddings", False),
+    },
+    activation=("hidden_act", "silu"),
+    activations={"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"},
+    dropouts={"attention_dropout": ("attention",)},
+    required={"partial_rotary_factor": 1, "rope_interleaved": False},
+    read=_read_rope,
+    names={
+        "embedding": "model.embed_tokens.weight",
+        **within("decoder.layer_#", "model.layers.#", _BLOCK),
+        "decoder.final_norm": "model.norm",
+        "output.kernel": "lm_head.weight",
+    },
+    prefix="model.",
+    buffers=r".*rotary_emb\.inv_freq",
+)

@@ -1,0 +1,89 @@
+"""How one transformers class corresponds to our stack. Each table is read in both directions."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from t5x_like.batch import Architecture
+from t5x_like.errors import UserError
+from t5x_like.models.config import DropoutSite, ModelConfig
+
+Json: TypeAlias = dict[str, Any]
+
+# Their name to ours. The first name of an activation is the one that is written.
+PLAIN_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    model_class: str
+    architecture: Architecture
+
+    fixed: Json  # Our options that the class has no setting for.
+    settings: Mapping[str, tuple[str, Any]]  # A key of config.json: our option, and the value when the key is absent.
+    activation: tuple[str, str]  # The key, and its default.
+    activations: Mapping[str, str]
+    dropouts: Mapping[str, tuple[DropoutSite, ...]]
+    required: Json = dataclasses.field(default_factory=dict)  # Keys of which we can follow only this value.
+    read: Callable[[Json], Json] = lambda theirs: {}  # Our options that no table can give.
+    write: Callable[[Json], Json] = lambda theirs: {}  # The keys that `read` needs.
+
+    # Our layer or parameter to theirs, with # for a layer's number. Layers that share a name are one fused matrix.
+    # `gated_up` names `up` where a gate changes its name.
+    names: Mapping[str, str]
+    prefix: str = ""  # What a checkpoint of the model without its head leaves off.
+    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)  # A tensor's second name: its first.
+    untying_parts_copies: bool = False  # If so, an untied model must store them all.
+    conv1d: bool = False  # The blocks' matrices are [in, out] like ours, and not [out, in].
+    position_offset: Callable[[Json], int] = lambda theirs: 0  # Rows of the position table before position 0.
+    buffers: str = ""  # A pattern for tensors that have no effect on any output.
+
+    def model_config(self, theirs: Json) -> ModelConfig:
+        """Our options for a config.json."""
+        for key, value in self.required.items():
+            if theirs.get(key) not in (None, value):
+                raise unsupported(key, theirs[key])
+        key, default = self.activation
+        if (activation := str(theirs.get(key, default))) not in self.activations:
+            raise unsupported(key, activation)
+        rates = {site: theirs.get(key) or 0.0 for key, sites in self.dropouts.items() for site in sites}
+        options = {
+            "activation": self.activations[activation],
+            "dropout": float(max(rates.values())),
+            "dropout_sites": tuple(site for site, rate in rates.items() if rate or not any(rates.values())),
+            "dropout_shared": False,
+            "scale_attention": True,
+            "scale_tied_logits": False,
+        }
+        return ModelConfig(**options | self.fixed | self._options(theirs) | self.read(theirs))
+
+    def _options(self, theirs: Json) -> Json:
+        options: Json = {}
+        for key, (option, default) in self.settings.items():
+            value = default if theirs.get(key) is None else theirs[key]
+            kinds = (int, float) if isinstance(default, float) else int
+            if value is not None and not isinstance(value, kinds):
+                raise TypeError(f"{key} is {value!r}")
+            if options.setdefault(option, value) != value:
+                rivals = " and ".join(key for key, setting in self.settings.items() if setting[0] == option)
+                raise UserError(f"config.json has different values for {rivals}, and our stack has one model.{option}.")
+        return options
+
+    def their_config(self, config: ModelConfig, token_ids: Json) -> Json:
+        """The nearest config.json to our options. Read it back to learn what the class cannot express."""
+        theirs = {"model_type": self.model_type, "architectures": [self.model_class], "dtype": "float32", **token_ids}
+        theirs |= {key: getattr(config, option) for key, (option, _) in self.settings.items()}
+        for key, sites in self.dropouts.items():
+            theirs[key] = config.dropout if sites[0] in config.dropout_sites else 0.0
+        key, default = self.activation
+        theirs[key] = next((name for name, ours in self.activations.items() if ours == config.activation), default)
+        return theirs | self.write(theirs)
+
+
+def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    return {f"{ours}.{our_name}": f"{theirs}.{their_name}" for our_name, their_name in names.items()}
+
+
+def unsupported(key: str, value: Any) -> UserError:
+    return UserError(f"config.json sets {key} to {value!r}, which our stack cannot compute. Choose another checkpoint.")

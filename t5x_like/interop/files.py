@@ -1,0 +1,126 @@
+"""The files of a Hugging Face model, in a folder or on the hub."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.errors
+import huggingface_hub.utils
+import ml_dtypes  # noqa: F401  # Teaches NumPy, and so safetensors, bfloat16.
+import numpy as np
+import safetensors
+
+from t5x_like.errors import UserError
+from t5x_like.interop.family import Json
+
+WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", _INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "spiece.model", "tokenizer.model"),
+    *("tokenizer/vocabulary.json", "tokenizer/tokenizer.model", "tokenizer/tokenizer.json"),  # Our own export's.
+]
+# The hub finds gpt2, t5-small and bert-base-uncased without their owners, but not these.
+_OWNERS = {"flan-t5-": "google", "t5-v1_1-": "google", "bart-": "facebook", "SmolLM": "HuggingFaceTB"}
+
+
+def locate(name_or_folder: str | Path, weights: bool) -> Path:
+    """The folder that holds the model. A hub name is downloaded first, its weights only if asked."""
+    folder, name = Path(name_or_folder).expanduser(), str(name_or_folder)
+    if folder.is_file():
+        raise UserError(f"{name} is a file. Give the folder that holds config.json and {WEIGHTS}.")
+    if not folder.is_dir():
+        if "/" not in name:
+            name = next((f"{owner}/{name}" for start, owner in _OWNERS.items() if name.startswith(start)), name)
+        with huggingface_hub.utils.disable_progress_bars():
+            folder = _download(name, _SMALL_FILES)
+        if weights and not has_weights(folder):
+            _download(name, [file.name for file in _weight_files(folder)], revision=folder.name)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} has no config.json. Give a run folder, or a model in Hugging Face's format.")
+    return folder
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    remedy = "Give a run folder, a Hugging Face folder, or a hub name such as google/flan-t5-small."
+    errors = huggingface_hub.errors
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+    except errors.GatedRepoError as error:
+        raise UserError(f"'{name}' is gated. Accept its terms on the hub, and run `hf auth login`.") from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+        raise UserError(f"There is no folder or public model named '{name}'. {remedy}") from error
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UserError(f"There is no folder '{name}', and the hub did not supply it ({cause}). {remedy}") from error
+
+
+def read_json(file: Path) -> Json:
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file} is not valid JSON ({error}). Download or save it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} does not hold a JSON object. Download or save it again.")
+    return content
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).is_file() or not (folder / _INDEX).is_file():
+        return [folder / WEIGHTS]
+    shards = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(Path(str(name)).name == name for name in shards.values()):
+        raise UserError(f"{folder / _INDEX} needs a weight_map that names files beside it. Download or save it again.")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def has_weights(folder: Path) -> bool:
+    return all(file.is_file() for file in _weight_files(folder))
+
+
+class Weights(Mapping[str, np.ndarray]):
+    """A checkpoint's tensors, each read when it is asked for. Names lose `prefix`, which only some files have."""
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._prefix = prefix
+        self._stored: dict[str, tuple[Any, str]] = {}
+        for file in _weight_files(folder):
+            opened = _open(file)
+            for name in opened.offset_keys():
+                if name in self:
+                    raise UserError(f"{folder} stores the tensor {name} twice. Download or save it again.")
+                self._stored[self.key(name)] = opened, name
+
+    def key(self, name: str) -> str:
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        return name.removeprefix(self._prefix)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        opened, name = self._stored[self.key(name)]
+        if (dtype := opened.get_slice(name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(f"The tensor {name} has type {dtype}. Give a checkpoint that is not quantised.")
+        return opened.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return self.key(str(name)) in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for _, name in self._stored.values())
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def _open(file: Path) -> Any:
+    if not file.is_file() and file.name == WEIGHTS:
+        raise UserError(
+            f"{file.parent} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they are never "
+            "read. If you trust them, load them with transformers and call save_pretrained, which writes safetensors."
+        )
+    if not file.is_file():
+        raise UserError(f"{file} is missing, though {_INDEX} lists it. Download or copy it again.")
+    try:
+        return safetensors.safe_open(file, "numpy")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{file} is cut off or damaged ({error}). Delete it, and download or copy it again.") from error

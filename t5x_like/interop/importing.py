@@ -1,0 +1,165 @@
+"""From a Hugging Face name or folder to our stack."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from t5x_like.data.tokenizers import SentencePieceTokenizer, Tokenizer, load_tokenizer
+from t5x_like.errors import UserError
+from t5x_like.interop.families import FAMILIES
+from t5x_like.interop.family import Family, Json
+from t5x_like.interop.files import Weights, has_weights, locate, read_json
+from t5x_like.interop.pretrained import Pretrained
+from t5x_like.interop.tensors import tensor_map
+from t5x_like.models.config import ModelConfig
+from t5x_like.models.transformer import Params, Transformer
+from t5x_like.progress import log, progress
+
+_TASK_HEADS = r"(pooler|cls\.seq_relationship|classifier|classification_head|multiple_choice_head|qa_outputs|score)\..+"
+# Decoding settings that checkpoints kept in config.json before there was a generation_config.json.
+_GENERATION_KEYS = (
+    r"(forced_)?(bos|eos|pad|decoder_start)_token_id|(max|min)_length|(length|repetition|diversity)_penalty|do_sample"
+    r"|num_beams|num_beam_groups|early_stopping|temperature|top_k|top_p|typical_p|(encoder_)?no_repeat_ngram_size"
+    r"|bad_words_ids|(begin_)?suppress_tokens"
+)
+
+
+def describe(name_or_folder: str | Path) -> tuple[Transformer, Tokenizer]:
+    """A model's module and tokenizer, without downloading or loading its weights."""
+    folder = locate(name_or_folder, weights=False)
+    family, theirs, config = _read_config(folder)
+    if has_weights(folder):
+        config = _as_stored(family, theirs, config, Weights(folder, family.prefix))
+    return Transformer(config, family.architecture), _read_tokenizer(folder, config)
+
+
+def import_model(name_or_folder: str | Path) -> Pretrained:
+    """Reads a hub name, or a folder with a config.json, safetensors and a tokenizer."""
+    folder = locate(name_or_folder, weights=False)
+    family, theirs, stated = _read_config(folder)  # An unknown type is refused before its weights are fetched.
+    if not has_weights(folder):
+        folder = locate(name_or_folder, weights=True)
+    weights = Weights(folder, family.prefix)
+    module = Transformer(_as_stored(family, theirs, stated, weights), family.architecture)
+    params = _read_params(str(name_or_folder), family, theirs, module, weights)
+    if stated.tie_embeddings and not module.config.tie_embeddings:
+        log.warning(f"{name_or_folder} says that its output layer is tied, but stores another. The stored one is used.")
+        if stated.scale_tied_logits:
+            params["output"]["kernel"] = params["output"]["kernel"] * stated.width**-0.5
+    if family.architecture == "encoder" and not module.config.output_transform:
+        log.warning(
+            f"{name_or_folder} has no masked-LM head. Its hidden states are sound, but its logits are untrained."
+        )
+
+    tokenizer, generation = _read_tokenizer(folder, module.config), _read_generation(folder, theirs)
+    stated_ids = theirs | generation
+    starts = (stated_ids.get("decoder_start_token_id"), stated_ids.get("bos_token_id"), tokenizer.vocabulary.start)
+    start = next(token for token in starts if token is not None)
+    return Pretrained(module, params, tokenizer, _frame(folder, module, tokenizer), start, generation)
+
+
+def _read_config(folder: Path) -> tuple[Family, Json, ModelConfig]:
+    file = folder / "config.json"
+    theirs = read_json(file)
+    if (model_type := str(theirs.get("model_type"))) not in FAMILIES:
+        raise UserError(f"{file} has the model_type '{model_type}'. Give a model of type {', '.join(FAMILIES)}.")
+    family = FAMILIES[model_type]
+    try:
+        return family, theirs, family.model_config(theirs)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{file} has a value of the wrong type ({error}). Mend it, or download it again.") from error
+
+
+def _as_stored(family: Family, theirs: Json, config: ModelConfig, weights: Weights) -> ModelConfig:
+    """As in transformers, the tensors overrule what config.json says of the output layer."""
+    if config.layers + (config.encoder_layers or 0) > len(weights):
+        raise UserError(f"config.json asks for more layers than the checkpoint has tensors ({len(weights)}). Mend it.")
+    head, embeddings = family.names["output.kernel"], _sources(family, family.names["embedding"], weights)
+    if config.tie_embeddings and head in weights and embeddings:
+        config = dataclasses.replace(config, tie_embeddings=np.array_equal(weights[head], weights[embeddings[0]]))
+    elif theirs.get("tie_word_embeddings") and head not in weights:
+        config = dataclasses.replace(config, tie_embeddings=True)
+    if "final_logits_bias" in weights and weights["final_logits_bias"].any():
+        config = dataclasses.replace(config, output_bias=True)
+    return config
+
+
+def _sources(family: Family, name: str, weights: Weights) -> list[str]:
+    """The names under which a checkpoint stores one tensor."""
+    return [n for n in (name, *(copy for copy, first in family.copies.items() if first == name)) if n in weights]
+
+
+def _read_params(model: str, family: Family, theirs: Json, module: Transformer, weights: Weights) -> Params:
+    tensors = tensor_map(family, theirs, module)
+    sources = {name: _sources(family, name, weights) for name in tensors}
+    if module.config.tie_embeddings:
+        sources[family.names["embedding"]] += _sources(family, family.names["output.kernel"], weights)
+    if missing := [name for name, found in sources.items() if not found]:
+        raise UserError(f"{model} lacks {_listed(missing)}. Check that config.json belongs to these weights.")
+
+    # An output bias is left over only if it is all zeros.
+    used = {weights.key(name) for found in sources.values() for name in found} | {"final_logits_bias"}
+    left = [
+        name for name in weights if not (weights.key(name) in used or re.fullmatch(family.buffers, weights.key(name)))
+    ]
+    if unused := [name for name in left if not re.fullmatch(_TASK_HEADS, weights.key(name))]:
+        raise UserError(f"{model} has no place for {_listed(unused)}. Check that config.json belongs to these weights.")
+    if left:
+        heads = sorted({name.rsplit(".", 1)[0] for name in left})
+        log.warning(f"{model} has layers for other tasks, which are not imported: {', '.join(heads)}.")
+
+    params = {}
+    with progress("Reading weights", len(tensors)) as advance:
+        for name, tensor in tensors.items():
+            first, *copies = sources[name]
+            array = weights[first]
+            if array.shape != tensor.shape:
+                raise UserError(
+                    f"In {model}, {first} has shape {array.shape}, and config.json implies {tensor.shape}. "
+                    "Check that config.json belongs to these weights."
+                )
+            if differing := [copy for copy in copies if not np.array_equal(weights[copy], array)]:
+                raise UserError(f"In {model}, {differing[0]} differs from {first}, and our stack keeps one for both.")
+            params |= tensor.to_ours(array)
+            advance()
+    return unflatten_dict(params, sep=".")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:5])}{more}"
+
+
+def _read_tokenizer(folder: Path, config: ModelConfig) -> Tokenizer:
+    tokenizer = load_tokenizer(folder)
+    size = tokenizer.vocabulary.size
+    # Special tokens may lack a row: bart-large-cnn has none for <mask>.
+    if not all(map(tokenizer.is_special, range(config.vocab_size or size, size))):
+        raise UserError(
+            f"The tokenizer in {folder} has {size:,} ids, and the model has {config.vocab_size:,} embeddings. "
+            "Put the model's own tokenizer there."
+        )
+    return tokenizer
+
+
+def _frame(folder: Path, module: Transformer, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if (folder / "tokenizer.json").is_file():
+        is_our_export = (folder / "tokenizer").is_dir()
+        return (load_tokenizer(folder / "tokenizer.json") if is_our_export else tokenizer).frame
+    if not isinstance(tokenizer, SentencePieceTokenizer):
+        return tokenizer.frame
+    # A bare SentencePiece file does not say, so do what the tokenizer classes of T5 and Llama do.
+    vocabulary = tokenizer.vocabulary
+    return ((), (vocabulary.eos,)) if module.architecture == "encoder_decoder" else ((vocabulary.start,), ())
+
+
+def _read_generation(folder: Path, theirs: Json) -> Json:
+    if (file := folder / "generation_config.json").is_file():
+        settings = {key: value for key, value in read_json(file).items() if not re.match("_|transformers_", key)}
+    else:
+        settings = {key: value for key, value in theirs.items() if re.fullmatch(_GENERATION_KEYS, key)}
+    return {key: value for key, value in settings.items() if value is not None}

@@ -1,0 +1,15 @@
+"""What crosses between a Hugging Face folder and this package."""
+
+from typing import Any, NamedTuple
+
+from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.models.transformer import Params, Transformer
+
+
+class Pretrained(NamedTuple):
+    module: Transformer
+    params: Params  # NumPy float32, in our layout.
+    tokenizer: Tokenizer
+    frame: tuple[tuple[int, ...], tuple[int, ...]]  # The special ids before and after the text of an input.
+    decoder_start: int  # What an encoder-decoder's decoder reads first, and what stands in for an empty input.
+    generation: dict[str, Any]  # The checkpoint's own decoding settings, under transformers' names.
