@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from t5x_like.data.store import MANIFEST, UNFINISHED, VERSION, Field, Store
-from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.data.tokenizers import Tokenizer, load_tokenizer
 from t5x_like.errors import UserError
 from t5x_like.records import read_record, write_record
 
@@ -63,6 +63,11 @@ class StoreWriter:
         self._sources: list[dict[str, Any]] = []
         self._fields: dict[tuple[str, str], FieldWriter] = {}
         self._digest = hashlib.sha256()
+
+    def saved_tokenizer(self) -> Tokenizer | None:
+        """The one that an interrupted run got as far as saving."""
+        folder = self.path.absolute() / "tokenizer"
+        return load_tokenizer(folder) if (folder / "vocabulary.json").exists() else None
 
     def set_tokenizer(self, tokenizer: Tokenizer) -> None:
         tokenizer.save(self.path / "tokenizer")
@@ -116,8 +121,9 @@ def finished_store(path: Path, recipe: str) -> Store | None:
     if not (path / MANIFEST).exists():
         return None
     if not recipe or read_record(path / MANIFEST, VERSION).get("recipe") != recipe:
+        origin = " made from other text or options" if recipe else ""
         raise UserError(
-            f"{path} already holds a store made from other text or options, and runs may depend on it. "
+            f"{path} already holds a store{origin}, and runs may depend on it. "
             "Choose another folder, or remove it first."
         )
     return Store.open(path)
@@ -148,7 +154,8 @@ def writing(path: Path, recipe: str) -> Iterator[StoreWriter]:
         write_record(path / UNFINISHED, {"recipe": recipe}, VERSION)
         yield StoreWriter(path, recipe)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"Interrupted. {path} is unfinished; the same command continues it.") from None
+        remedy = "continues it" if recipe else "starts it again"
+        raise KeyboardInterrupt(f"Interrupted. {path} is unfinished; the same command {remedy}.") from None
     finally:
         lock.release()
 

@@ -127,7 +127,9 @@ class Tokenizer(abc.ABC):
 
     def save(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        (Path(folder) / self.file_name).write_bytes(self.model)
+        file = Path(folder) / self.file_name
+        if not file.exists() or file.read_bytes() != self.model:  # A resumed job must not tear a good copy.
+            file.write_bytes(self.model)
         write_record(Path(folder) / _RECORD, {"file": self.file_name, "roles": self._roles}, _VERSION)
 
     def __reduce__(self) -> tuple[type, tuple[bytes, Mapping[str, int]]]:
