@@ -48,7 +48,7 @@ class Tokenizer(abc.ABC):
         self._names = {token: name for name, token in specials.items()}
         self._pattern = re.compile(f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True)))})")
         customary = {role: specials[name] for role, names in _CUSTOMARY.items() for name in names if name in specials}
-        self._roles = roles = {**customary, **roles}
+        self.roles = roles = {**customary, **roles}
         eos = roles.get("eos", roles.get("sep"))
         if eos is None:
             raise UserError("The tokenizer has no end token. Name one as eos_token in a tokenizer_config.json.")
@@ -123,17 +123,17 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.model + json.dumps(self._roles, sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(self.model + json.dumps(self.roles, sort_keys=True).encode()).hexdigest()[:16]
 
     def save(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         file = Path(folder) / self.file_name
         if not file.exists() or file.read_bytes() != self.model:  # A resumed job must not tear a good copy.
             file.write_bytes(self.model)
-        write_record(Path(folder) / _RECORD, {"file": self.file_name, "roles": self._roles}, _VERSION)
+        write_record(Path(folder) / _RECORD, {"file": self.file_name, "roles": self.roles}, _VERSION)
 
     def __reduce__(self) -> tuple[type, tuple[bytes, Mapping[str, int]]]:
-        return type(self), (self.model, self._roles)
+        return type(self), (self.model, self.roles)
 
 
 class SentencePieceTokenizer(Tokenizer):
