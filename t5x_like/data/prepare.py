@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from t5x_like.data.corpus import MAX_DOCUMENT, Inputs, find_files, read_documents
+from t5x_like.data.documents import MAX_DOCUMENT, Inputs, find_files, read_documents
 from t5x_like.data.store import Store
 from t5x_like.data.store_writer import FieldWriter, StoreWriter, finished_store, writing
 from t5x_like.data.survey import HeldOut, Survey, digest

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
-from t5x_like.data.corpus import break_before
+from t5x_like.data.documents import break_before
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 2_000_000  # Characters, or a Task's tokens.

@@ -9,7 +9,7 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_like.data.corpus import Inputs, find_files, read_documents
+from t5x_like.data.documents import Inputs, find_files, read_documents
 from t5x_like.data.tokenizers import SentencePieceTokenizer, Tokenizer, byte_tokenizer, load_tokenizer, with_sentinels
 from t5x_like.data.user_code import load_module
 from t5x_like.errors import UserError, unknown

@@ -1,0 +1,125 @@
+"""From users' files, folders and globs to a stream of documents."""
+
+import glob
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from t5x_like.data.readers import is_plain_text, named_format, read_records, read_text
+from t5x_like.data.store import MANIFEST, UNFINISHED
+from t5x_like.errors import UserError, unknown
+from t5x_like.progress import log
+
+Inputs = str | Path | Sequence[str | Path]
+
+MAX_DOCUMENT = 2**20  # Characters. Tokenizers need tens of bytes for each.
+_BORDERS = {"file": None, "paragraph": re.compile(r"\n[ \t]*\n"), "line": re.compile(r"\n")}
+
+
+def find_files(inputs: Inputs, leave_out: Sequence[Path] = ()) -> list[Path]:
+    """The files meant by paths, folders and globs, each once. Folders and globs do not find those in `leave_out`."""
+    inputs = [inputs] if isinstance(inputs, str | Path) else inputs
+    files: dict[Path, Path] = {}
+    excluded = {path.resolve() for path in leave_out}
+    for given in inputs:
+        path = Path(given).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not matches or given == "":
+            raise UserError(f"Found no file or folder at '{given}'. Check the path.")
+        for match in matches:
+            for file in _walk(match) if match.is_dir() else [match]:
+                if not file.is_file():
+                    raise UserError(f"{file} is not a regular file, and a corpus is read twice. Save it to a file.")
+                if file == path or file.resolve() not in excluded:
+                    files.setdefault(file.resolve(), file)
+    if not files:
+        raise UserError(
+            f"The corpus is empty: there is no text, JSON, CSV, TSV or Parquet file in {', '.join(map(str, inputs))}. "
+            "Name the files themselves."
+        )
+    return list(files.values())
+
+
+def _walk(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        again = Path(parent).resolve() in seen
+        seen.add(Path(parent).resolve())
+        if again or MANIFEST in names or UNFINISHED in names:  # A loop of links, or a store.
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    wanted = {file for file in found if named_format(file) and file.stem.lower() not in ("readme", "license")}
+    if others := sorted(set(found) - wanted):
+        shown = ", ".join(str(file.relative_to(folder)) for file in others[:5]) + (", ..." if others[5:] else "")
+        log.warning(f"Left out {len(others):,} of the files in {folder} ({shown}). Name a file or a glob to read it.")
+    return sorted(wanted)
+
+
+def read_documents(
+    files: Iterable[Path], text_field: str | None = None, text_unit: str = "file", notes: Counter[str] | None = None
+) -> Iterator[str]:
+    """Streams documents, and counts in `notes` what the user should be told."""
+    if text_unit not in _BORDERS:
+        raise unknown("text unit", text_unit, _BORDERS)
+    notes = Counter() if notes is None else notes
+    for path in files:
+        before = notes["documents"]
+        for document in _file_documents(path, text_field or "text", text_unit, notes):
+            blank = not document.strip()
+            notes["blank" if blank else "documents"] += 1
+            if not blank:
+                yield document
+        notes["empty files"] += notes["documents"] == before
+
+
+def _file_documents(path: Path, field: str, unit: str, notes: Counter[str]) -> Iterator[str]:
+    if is_plain_text(path):
+        notes["whole files"] += unit == "file"
+        yield from _split(read_text(path), _BORDERS[unit], notes)
+        return
+    for record in read_records(path, expect=field):
+        try:
+            text = record.text(field)
+        except UserError as error:
+            remedy = "Mend it, or choose another field" if field in record else "Name the one that holds the text"
+            raise UserError(f"{error} {remedy} with --text-field.") from None
+        yield from _parts(text, notes)
+
+
+def _split(chunks: Iterable[str], border: re.Pattern[str] | None, notes: Counter[str]) -> Iterator[str]:
+    """Plain text as documents, without the line ends round them."""
+    rest = ""
+    for chunk in itertools.chain(chunks, [""]):
+        *documents, rest = border.split(rest + chunk) if border else [rest + chunk]
+        if not chunk:
+            documents.append(rest)
+        for document in filter(str.strip, documents):
+            yield from _parts(document.strip("\n"), notes)
+        if chunk and len(rest) > MAX_DOCUMENT:
+            *parts, rest = _parts(rest, notes)
+            yield from parts
+
+
+def _parts(text: str, notes: Counter[str]) -> Iterator[str]:
+    """A text as documents no longer than MAX_DOCUMENT."""
+    start = 0
+    while len(text) - start > MAX_DOCUMENT:
+        notes["cuts"] += 1
+        end = start + break_before(text[start : start + MAX_DOCUMENT], MAX_DOCUMENT)
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def break_before(text: str, limit: int) -> int:
+    """Where to cut: after the last line end, or else before the last space, that comes shortly before `limit`."""
+    line_end, space = (text.rfind(mark, limit * 7 // 8, limit) for mark in "\n ")
+    return line_end + 1 if line_end > 0 else space if space > 0 else limit
