@@ -59,6 +59,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def utf8(text: str) -> str:
+    """Python lets an argument's undecodable bytes through, and tokenizers fail on them."""
+    return text.encode().decode()
+
+
 def emit(args: argparse.Namespace, data: Any, text: str) -> None:
     """Prints a result: `data` as one line of JSON under --json, and `text` otherwise."""
     print(json.dumps(data) if args.json else text, flush=True)

@@ -22,7 +22,10 @@ class Memory(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Asks a stack to keep its keys and values in the "cache" collection, and to attend to all that is there."""
+    """Asks a stack to keep its keys and values in the "cache" collection, and to attend to all that is there.
+
+    Those of a memory are computed once, into "memory_cache".
+    """
 
     visibility: Visibility  # [batch, capacity], this call's tokens included. An empty slot has segment 0.
     start: jax.Array | int  # The slot of this call's first token.
@@ -42,7 +45,10 @@ class Attention(nn.Module):
         bias: jax.Array | None = None,
         memory: Memory | None = None,
     ) -> jax.Array:
-        c = self.config
+        c, shape = self.config, x.shape
+        if memory is not None and len(memory.values) < len(x):
+            # Neighbouring rows that share a memory, as beams do, are one longer row of queries to it.
+            x, visibility = jax.tree.map(lambda y: y.reshape(len(memory.values), -1, *y.shape[2:]), (x, visibility))
 
         def project(x: jax.Array, heads: int, role: Role, name: str) -> jax.Array:
             y = dense(c, heads * c.head_dim, ("embed", "heads"), role, name)(x)
@@ -58,7 +64,7 @@ class Attention(nn.Module):
             if slots is None:
                 key, value = keys_and_values(memory.values)
             else:
-                key, value = self.variable("cache", "memory", keys_and_values, memory.values).value
+                key, value = self.variable("memory_cache", "both", keys_and_values, memory.values).value
         else:
             key, value = keys_and_values(x)
             if c.positions == "rope":
@@ -70,7 +76,7 @@ class Attention(nn.Module):
 
         mixed = attention(query, key, value, visibility, keys, bias, dropout(c, "attention"))
         return dense(c, c.width, ("heads", "embed"), "attention_out", "out")(
-            mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1)
+            mixed.swapaxes(1, 2).reshape(*shape[:2], -1)
         )
 
     def _keep(self, name: str, new: jax.Array, slots: Slots) -> jax.Array:

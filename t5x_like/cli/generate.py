@@ -1,0 +1,62 @@
+"""Continue a prompt, or each prompt of a file.
+
+Decoding is greedy unless you, or the settings that came with the checkpoint, ask otherwise. See docs/inference.md.
+"""
+
+import argparse
+
+from t5x_like.cli.options import add_model, emit, model_from, positive, utf8
+from t5x_like.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", type=utf8, metavar="TEXT")
+    source.add_argument("--file", help="prompts: lines of text, JSON Lines, JSON, CSV, TSV or Parquet")
+    add = parser.add_argument
+    add("--text-field", metavar="F", help="the file's field of prompts (default: prompt, inputs or text)")
+    add("--skip", type=positive, default=0, metavar="N", help="resume a file after its first N prompts")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 64")
+    add("--min-new-tokens", type=int, metavar="N", help="no end token comes before this many others")
+    add("--stop", type=utf8, action="append", metavar="TEXT", help="end the text before this; may be repeated")
+    add("--no-repeat-ngram", type=int, metavar="N", help="no run of N tokens comes twice")
+    add("--beams", type=int, metavar="N", help="beam search")
+    add("--length-penalty", type=float, metavar="X", help="rank beams by log-probability / length**X (default: 1)")
+    add("--temperature", type=float, metavar="X", help="sample; 0 does not")
+    add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens")
+    add("--top-p", type=float, metavar="X", help="sample from the fewest tokens whose probabilities add up to X")
+    add("--seed", type=int, metavar="N", help="for sampling (default: 0)")
+    add("--batch-size", type=int, metavar="N", help="prompts at a time (default: 16)")
+    add("--no-model-settings", dest="model_settings", action="store_false", help="ignore the checkpoint's settings")
+
+
+def run(args: argparse.Namespace) -> None:
+    from t5x_like.inference.generation import Options, generate_each
+
+    prompts = [args.prompt] if args.file is None else _read_prompts(args.file, args.text_field)
+    if args.skip > len(prompts):
+        raise UserError(f"--skip is {args.skip:,}, past the last prompt ({len(prompts):,}). Lower it.")
+    options = {name: getattr(args, name) for name in Options.__annotations__}
+    done = args.skip
+    try:
+        for text in generate_each(model_from(args), prompts, args.skip, **options):
+            # A continuation may hold line breaks, so a file's are told apart by their numbers.
+            emit(args, {"text": text}, text if args.file is None else f"[{done + 1}] {text}")
+            done += 1
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"Interrupted. To go on, add --skip {done}." if done else "") from None
+
+
+def _read_prompts(path: str, field: str | None) -> list[str]:
+    from t5x_like.data.readers import read_records
+
+    prompts = []
+    for record in read_records(path, expect=field or "prompt"):
+        field = field or next((name for name in ("prompt", "inputs", "text") if name in record), None)
+        if field is None:
+            raise UserError(f"{record.place} has no field prompt, inputs or text. Name one with --text-field.")
+        prompts.append(record.text(field))
+    if not prompts:
+        raise UserError(f"{path} holds no prompts. Write one a line.")
+    return prompts

@@ -1,0 +1,135 @@
+"""The likeliest fillings of the masks in a text."""
+
+import collections
+import functools
+import math
+import re
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from t5x_like import masks
+from t5x_like.batch import Batch, Stream
+from t5x_like.errors import UserError
+from t5x_like.inference.decoding import Search
+from t5x_like.inference.model import Model
+from t5x_like.inference.requests import Request, bucket, context, continuations, gather
+from t5x_like.models.transformer import Params, Transformer
+from t5x_like.runtime.mesh import batch_shards, shard_batch, use_mesh
+
+_MASK = re.compile(r"\[mask\]|<mask>|<extra_id_\d+>", re.IGNORECASE)
+_MOST_CANDIDATES = 100
+_LONGEST_SPAN = 15  # Tokens.
+
+
+class Candidate(NamedTuple):
+    text: str
+    probability: float
+    tokens: tuple[int, ...]
+
+
+def fill_mask(model: Model, text: str, top: int = 5) -> list[list[Candidate]]:
+    """The `top` candidates for each <mask>, [MASK] or <extra_id_N> in a text, likeliest first.
+
+    A sentinel's candidates are whole spans, and a mask token's are single tokens.
+    A model with a decoder fills the masks in order, each time taking its best candidate as written.
+    """
+    if not 1 <= top <= _MOST_CANDIDATES:
+        raise UserError(f"top is {top}. It must be from 1 to {_MOST_CANDIDATES}.")
+    if not (written := _MASK.findall(text)):
+        raise UserError("The text has no mask. Write <mask> where a word is missing.")
+    vocabulary, parts = model.tokenizer.vocabulary, _MASK.split(text)
+    is_encoder = model.module.architecture == "encoder"
+    by_sentinel = vocabulary.mask is None or (bool(vocabulary.sentinels) and "extra" in written[0].lower())
+    if not by_sentinel or is_encoder:
+        marks = [] if vocabulary.mask is None else [vocabulary.mask] * len(written)
+    else:
+        marks = list(vocabulary.sentinels[: len(written)])
+    if not marks:
+        raise UserError("The model's vocabulary has no mask token or sentinels. Use a model like BERT, T5 or BART.")
+    if len(marks) < len(written):
+        raise UserError(f"The text has {len(written):,} masks, and the model has {len(marks)} sentinels. Use fewer.")
+
+    ids = _encode(model, parts, marks)
+    if is_encoder:
+        return _fill_in_place(model, ids, top)
+    inputs = model.framed(ids)
+    inputs += [vocabulary.eos] * (inputs[-1] != vocabulary.eos)  # Denoising objectives end their inputs so.
+    model.check_window(len(inputs), "The text")
+    return _fill_spans(model, inputs, marks, top) if by_sentinel else _fill_by_rewriting(model, inputs, ids, top)
+
+
+def _encode(model: Model, parts: list[str], marks: list[int]) -> list[int]:
+    tokenizer = model.tokenizer
+    if " " not in map(tokenizer.piece, tokenizer.encode("of the")):  # A hidden word takes its space with it.
+        parts = [part.rstrip(" ") for part in parts[:-1]] + parts[-1:]
+    names = ["", *map(tokenizer.piece, marks)]
+    return tokenizer.encode("".join(name + part for name, part in zip(names, parts, strict=True)))
+
+
+def _token(model: Model, token: int, log_probability: float) -> Candidate:
+    piece = model.tokenizer.piece(token)
+    return Candidate(piece.strip() or piece, math.exp(log_probability), (token,))
+
+
+def _fill_in_place(model: Model, ids: list[int], top: int) -> list[list[Candidate]]:
+    vocabulary = model.tokenizer.vocabulary
+    if any(model.frame) or vocabulary.cls is None or vocabulary.sep is None:
+        ids = model.framed(ids)
+    else:
+        ids = [vocabulary.cls, *ids, vocabulary.sep]
+    model.check_window(len(ids), "The text")
+    places = np.flatnonzero(np.equal(ids, vocabulary.mask))
+
+    def padded(row: np.ndarray | list[int]) -> np.ndarray:
+        return np.tile(np.pad(row, (0, bucket(len(row)) - len(row))).astype(np.int32), (batch_shards(model.mesh), 1))
+
+    stream = Stream(padded(ids), masks.bidirectional(padded([1] * len(ids)), padded(np.arange(len(ids)))))
+    with use_mesh(model.mesh):
+        batch = shard_batch(Batch(stream, None, None, scored_at=padded(places)), model.mesh)
+        scores, tokens = (x[0, : len(places)].tolist() for x in gather(_best(model.module, top, model.params, batch)))
+    return [list(map(functools.partial(_token, model), *place)) for place in zip(tokens, scores, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _best(module: Transformer, top: int, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.top_k(jax.nn.log_softmax(module.apply({"params": params}, batch)), top)
+
+
+def _fill_by_rewriting(model: Model, inputs: list[int], ids: list[int], top: int) -> list[list[Candidate]]:
+    """BART writes the whole text again, and nothing marks where a filling ends: hence its first token alone."""
+    vocabulary = model.tokenizer.vocabulary
+    given = list(model.frame[0]) if model.module.architecture == "encoder_decoder" else []
+    search = Search(ends=(vocabulary.eos,), beams=max(top, 2))
+    filled = []
+    for token in ids:
+        if token == vocabulary.mask:
+            found = _continue(model, Request(inputs, 1, given=given), search)
+            filled.append([_token(model, tokens[0], score) for tokens, score in found[:top]])
+            token = filled[-1][0].tokens[0]
+        given.append(token)
+    return filled
+
+
+def _fill_spans(model: Model, inputs: list[int], sentinels: list[int], top: int) -> list[list[Candidate]]:
+    vocabulary = model.tokenizer.vocabulary
+    ends = (vocabulary.eos, *vocabulary.sentinels)
+    search = Search(ends=ends, beams=max(2 * top, 10), length_penalty=0.0)
+    given, filled = [], []
+    for sentinel in sentinels:
+        given.append(sentinel)
+        spans: collections.Counter[tuple[tuple[int, ...], str]] = collections.Counter()
+        for tokens, score in _continue(model, Request(inputs, _LONGEST_SPAN + 1, least=1, given=given), search):
+            span = (tuple(tokens[:-1]), "") if tokens[-1] in ends else (tuple(tokens), "…")
+            spans[span] += math.exp(score)  # type: ignore[assignment]
+        best = spans.most_common(top)
+        filled.append([Candidate(model.tokenizer.decode(span).strip() + more, p, span) for (span, more), p in best])
+        given += filled[-1][0].tokens
+    return filled
+
+
+def _continue(model: Model, request: Request, search: Search) -> list[tuple[list[int], float]]:
+    length = len(context(model, request.inputs)) + len(request.given) + request.most
+    model.check_window(length, "The text with its fillings")
+    return list(next(continuations(model, [request], search)))

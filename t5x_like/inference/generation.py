@@ -1,0 +1,163 @@
+"""Generating text: a caller's options and a checkpoint's own settings become requests and a search."""
+
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict, Unpack, overload
+
+from t5x_like.errors import UserError, unknown
+from t5x_like.inference.decoding import Search
+from t5x_like.inference.model import Model
+from t5x_like.inference.requests import Request, context, continuations
+from t5x_like.inference.stop_strings import Stops, cut
+from t5x_like.progress import log
+
+
+class Options(TypedDict, total=False):
+    """An option that is left out, or None, takes the checkpoint's own setting or else the default named here."""
+
+    max_new_tokens: int | None  # 64, or as many as the window has room for.
+    min_new_tokens: int | None  # 0. No end token comes before this many others.
+    beams: int | None  # 1
+    length_penalty: float | None  # 1. Beams are ranked by log-probability / length ** length_penalty.
+    no_repeat_ngram: int | None  # 0, which is off.
+    temperature: float | None  # Any of these three asks for sampling, unless the temperature is 0.
+    top_k: int | None
+    top_p: float | None
+    seed: int | None  # 0
+    stop: str | Sequence[str] | None  # The text ends before the first of these.
+    batch_size: int | None  # 16 prompts.
+    model_settings: bool | None  # True. False sets the checkpoint's own settings aside, but for its end tokens.
+
+
+_DEFAULT_NEW_TOKENS = 64
+_WHOLE_NUMBERS = {  # The least and the most.
+    "max_new_tokens": (1, 1 << 20),
+    "min_new_tokens": (0, 1 << 20),
+    "beams": (1, 1024),
+    "no_repeat_ngram": (0, 1024),
+    "top_k": (1, math.inf),
+    "seed": (0, math.inf),
+    "batch_size": (1, math.inf),
+}
+_REAL_NUMBERS = {"temperature": (0, 1000), "top_p": (0, 1), "length_penalty": (-10, 10)}
+# Settings of transformers that change its greedy or beam output and that we lack, each with the value that is off.
+_UNSUPPORTED = {
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "renormalize_logits": False,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "exponential_decay_length_penalty": [],
+}
+
+
+@overload
+def generate(model: Model, prompts: str, **options: Unpack[Options]) -> str: ...
+@overload
+def generate(model: Model, prompts: list[str] | tuple[str, ...], **options: Unpack[Options]) -> list[str]: ...
+def generate(model: Model, prompts: str | Sequence[str], **options: Unpack[Options]) -> str | list[str]:
+    """The continuation of a prompt, or of each of several, without special tokens. See `Options`."""
+    if isinstance(prompts, str):
+        return generate(model, [prompts], **options)[0]
+    return list(generate_each(model, prompts, **options))
+
+
+def generate_each(model: Model, prompts: Sequence[str], skip: int = 0, **options: Unpack[Options]) -> Iterator[str]:
+    """Yields continuations as they become ready. `skip` resumes: it leaves out that many, and changes no other."""
+    inputs = [model.framed(ids) for ids in model.tokenizer.encode_batch(prompts)]
+    decode, stops = model.tokenizer.decode, _stop_strings(options)
+    for ids, new in zip(inputs[skip:], _tokens(model, inputs, options, skip), strict=True):
+        before = context(model, ids)  # Decoded alone, a continuation can lose its leading space.
+        yield cut(decode(before + new)[len(decode(before)) :], stops)
+
+
+def generate_tokens(model: Model, inputs: Sequence[Sequence[int]], **options: Unpack[Options]) -> list[list[int]]:
+    """The new tokens after inputs that `Model.framed` has made, up to and including the one that ended them."""
+    return list(_tokens(model, inputs, options))
+
+
+def _tokens(model: Model, inputs: Sequence[Sequence[int]], options: Options, skip: int = 0) -> Iterator[list[int]]:
+    if model.module.architecture == "encoder":
+        raise UserError("An encoder cannot generate text. Use fill-mask, or a model with a decoder.")
+    asked: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    _check(asked)
+    own = {name: value for name, value in model.generation.items() if value is not None}
+    ends = own.get("eos_token_id", model.tokenizer.vocabulary.eos)
+    own = own if asked.get("model_settings", True) else {}
+    if lacking := [name for name, off in _UNSUPPORTED.items() if own.get(name, off) != off]:
+        log.warning(f"The model's own {', '.join(lacking)} cannot be applied, so its text may differ from elsewhere.")
+
+    stops = _stop_strings(options)
+    search = Search(
+        ends=(ends,) if isinstance(ends, int) else tuple(ends),
+        forced_first=own.get("forced_bos_token_id"),
+        forced_last=own.get("forced_eos_token_id"),
+        no_repeat_ngram=asked.get("no_repeat_ngram", own.get("no_repeat_ngram_size", 0)),
+        stops=Stops.of(model.tokenizer, stops) if stops else None,
+        **_method(asked, own),
+    )
+    names = ["The prompt"] if len(inputs) == 1 else [f"Prompt {number + 1:,}" for number in range(len(inputs))]
+    requests = [_request(model, ids, name, asked, own) for ids, name in zip(inputs, names, strict=True)]
+    found = continuations(model, requests, search, asked.get("batch_size", 16), asked.get("seed", 0), skip)
+    return (beams[0].tokens for beams in found)
+
+
+def _check(asked: dict[str, Any]) -> None:
+    for name, value in asked.items():
+        if name not in Options.__annotations__:
+            raise unknown("generation option", name, Options.__annotations__)
+        if bounds := _WHOLE_NUMBERS.get(name) or _REAL_NUMBERS.get(name):
+            (least, most), whole = bounds, name in _WHOLE_NUMBERS
+            if not (isinstance(value, numbers.Integral if whole else numbers.Real) and least <= value <= most):
+                allowed = f"from {least} to {most:,}" if most < math.inf else f"of at least {least}"
+                raise UserError(f"{name} is {value!r}. It must be a {'whole ' * whole}number {allowed}.")
+    if (least := asked.get("min_new_tokens", 0)) > (most := asked.get("max_new_tokens", least)):
+        raise UserError(f"min_new_tokens ({least}) is above max_new_tokens ({most}). Lower it.")
+
+
+def _stop_strings(options: Options) -> list[str]:
+    stop = options.get("stop")
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else list(stop)
+    if not all(strings):
+        raise UserError("A stop string is empty, which would stop every text before it began. Remove it.")
+    return strings
+
+
+def _method(asked: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint can ask for beams. Only the caller can ask for sampling."""
+    if asked.keys() & {"temperature", "top_k", "top_p"} and asked.get("temperature") != 0:
+        if asked.get("beams", 1) > 1:
+            raise UserError("Beam search does not sample. Give either beams, or temperature, top_k and top_p.")
+        top_p = float(asked["top_p"]) if asked.get("top_p", 1) < 1 else None
+        return {"temperature": float(asked.get("temperature", 1)), "top_k": asked.get("top_k"), "top_p": top_p}
+    return {
+        "beams": asked.get("beams", own.get("num_beams", 1)),
+        "length_penalty": float(asked.get("length_penalty", own.get("length_penalty", 1))),
+        "early_stopping": own.get("early_stopping", False),
+    }
+
+
+def _request(model: Model, inputs: Sequence[int], name: str, asked: dict[str, Any], own: dict[str, Any]) -> Request:
+    if not len(inputs) or not 0 <= min(inputs) <= max(inputs) < model.module.config.vocab_size:
+        raise UserError(f"{name} is empty or has a token that the model lacks. Use the model's own tokenizer.")
+    model.check_window(len(inputs), name)
+    read = len(context(model, inputs))  # transformers' min_length and max_length count these tokens too.
+    least = asked.get("min_new_tokens", own.get("min_new_tokens", own.get("min_length", 0) - read))
+    if (most := asked.get("max_new_tokens")) is None:
+        most = own.get("max_new_tokens", own.get("max_length", read + _DEFAULT_NEW_TOKENS) - read)
+        if most < 1:
+            raise UserError(
+                f"{name} takes {read:,} tokens, and the model's own max_length is {read + most:,}. Set max_new_tokens."
+            )
+        room = (model.module.config.max_positions or math.inf) - read
+        most = max(min(most, room), asked.get("min_new_tokens", 0), 1)
+    if model.module.architecture == "encoder_decoder":
+        model.check_window(read + most, f"An output of {most:,} new tokens, with its start token,")
+    else:
+        model.check_window(read + most, f"{name} ({read:,} tokens) with {most:,} new tokens")
+    return Request(inputs, most, least)

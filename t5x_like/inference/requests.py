@@ -1,0 +1,122 @@
+"""From requests of any number and length to batches of a few shapes, and back."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from t5x_like import masks
+from t5x_like.batch import Stream
+from t5x_like.errors import UserError
+from t5x_like.inference.beam_search import beam_search
+from t5x_like.inference.decoding import Rows, Search, extend
+from t5x_like.inference.model import Model
+from t5x_like.progress import progress
+from t5x_like.runtime.mesh import batch_shards, replicated, shard_batch, use_mesh
+
+_SORTED_BATCHES = 16  # More would pad less, but hold back results for longer.
+
+
+class Request(NamedTuple):
+    inputs: Sequence[int]  # With their special tokens.
+    most: int  # New tokens.
+    least: int = 0
+    given: Sequence[int] = ()  # The start of the output, which the new tokens continue.
+
+
+class Continuation(NamedTuple):
+    tokens: list[int]
+    score: float
+
+
+def context(model: Model, inputs: Sequence[int]) -> list[int]:
+    """What the decoder has read when its output begins."""
+    return [model.decoder_start] if model.module.architecture == "encoder_decoder" else list(inputs)
+
+
+def continuations(
+    model: Model, requests: Sequence[Request], search: Search, batch_size: int = 1, seed: int = 0, skip: int = 0
+) -> Iterator[list[Continuation]]:
+    """Each request's continuations, best first, in the order of the requests after the first `skip`."""
+    seeds = _seeds(requests, seed)
+    size = min(batch_size, 1 << (len(requests) - 1).bit_length())
+    size += -size % batch_shards(model.mesh)
+    search = jax.tree.map(lambda x: jax.device_put(x, replicated(model.mesh)), search)
+    with progress("Generating", len(requests), done=skip) as advance:
+        for group in _chunks(range(skip, len(requests)), size * _SORTED_BATCHES):
+            # Like lengths share a batch, and the longest go first so that a lack of memory shows at once.
+            found = {}
+            for chosen in _chunks(sorted(group, key=lambda index: -len(requests[index].inputs)), size):
+                batch = [requests[index] for index in chosen]
+                batch += [batch[0]._replace(most=0)] * (size - len(batch))
+                rows = _rows(model, batch, np.resize(seeds[chosen], (size, 2)))
+                found.update(zip(chosen, _run(model, rows, search), strict=False))  # Never reads the filler rows.
+                advance(len(chosen))
+            yield from (found[index] for index in group)
+
+
+def _chunks(indices: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+def _run(model: Model, rows: Rows, search: Search) -> Iterator[list[Continuation]]:
+    loop = beam_search if search.beams > 1 else extend
+    with use_mesh(model.mesh):
+        found = gather(loop(model.module, model.params, shard_batch(rows, model.mesh), search))
+    for tokens, scores in zip(found.tokens, found.scores.tolist(), strict=True):
+        if not scores[0] > -np.inf:
+            raise UserError("The model gives no token a probability. Relax no_repeat_ngram, or check for NaN weights.")
+        beams = zip(tokens, scores, strict=True)
+        yield [Continuation(beam[beam >= 0].tolist(), score) for beam, score in beams if score > -np.inf]
+
+
+def gather(tree: Any) -> Any:
+    """Brings every row to every host. Call it under `use_mesh`."""
+    return jax.device_get(_replicate(tree))
+
+
+_replicate = jax.jit(lambda tree: tree, out_shardings=jax.sharding.PartitionSpec())
+
+
+def _seeds(requests: Sequence[Request], seed: int) -> np.ndarray:
+    """A request's randomness depends on its own tokens and on how many copies of it came before, and no others."""
+    copies: collections.Counter[tuple[int, ...]] = collections.Counter()
+    seeds = []
+    for request in requests:
+        inputs = tuple(request.inputs)
+        copies[inputs] += 1
+        entropy = np.array([copies[inputs], len(inputs), *inputs], np.uint32)
+        seeds.append(np.random.SeedSequence(entropy, spawn_key=[seed]).generate_state(2))
+    return np.array(seeds)
+
+
+def bucket(length: int) -> int:
+    """Rounds up to 16, 32, 48, 64, 96, 128, 192, ..."""
+    step = max(16, (1 << (length - 1).bit_length()) // 4)
+    return length + -length % step
+
+
+def _rows(model: Model, requests: Sequence[Request], seeds: np.ndarray) -> Rows:
+    architecture = model.module.architecture
+    contexts = [[*context(model, request.inputs), *request.given] for request in requests]
+    least, most, prefix = np.array([(r.least, r.most, len(r.inputs)) for r in requests], np.int32).T
+    longest = max(map(len, contexts))
+    first = 1 if longest == 1 and architecture == "encoder_decoder" else bucket(longest)
+    tokens, segment, position = _left_padded(contexts, first, bucket(int(most.max())), most)
+    bidirectional = prefix[:, None] if architecture == "noncausal_decoder" else 0
+    source = None
+    if architecture == "encoder_decoder":
+        ids, *place = _left_padded([r.inputs for r in requests], bucket(int(prefix.max())), 0, most * 0)
+        source = Stream(ids.clip(0), masks.bidirectional(*place))
+    return Rows(first, tokens, masks.prefix(segment, position, bidirectional), source, least, most, seeds)
+
+
+def _left_padded(rows: Sequence[Sequence[int]], end: int, spare: int, used: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Tokens, segments and positions of rows that end at `end`, each owning `used` of the `spare` slots after it."""
+    tokens = np.array([[-1] * (end - len(row)) + [*row] + [-1] * spare for row in rows], np.int32)
+    slot = np.arange(end + spare)
+    segment = (tokens >= 0) | ((slot >= end) & (slot < end + used[:, None]))
+    position = (segment.cumsum(axis=1, dtype=np.int32) - 1) * segment
+    return tokens, segment.astype(np.int32), position
