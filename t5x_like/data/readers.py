@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import functools
-import gzip
 import itertools
 import json
 import lzma
@@ -132,8 +131,8 @@ def _open(path: Path) -> Iterator[tuple[str, IO[Any]]]:
                     yield kind or ("json" if _JSON_OBJECT.match(file.buffer.peek(64)) else "text"), file
         except Exception as error:
             # zlib, isal and zstd each have an error of their own, and which is installed varies.
-            broken = type(error).__name__ in ("error", "IsalError", "ZstdError", "BadGzipFile")
-            if broken or isinstance(error, EOFError | lzma.LZMAError | gzip.BadGzipFile | OSError):
+            broken = type(error).__name__ in ("error", "IsalError", "ZstdError")
+            if broken or isinstance(error, EOFError | lzma.LZMAError | OSError):
                 raise UserError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from error
             raise
 

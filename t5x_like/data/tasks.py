@@ -51,8 +51,10 @@ class _Vocabulary(seqio.Vocabulary):
         return self.tokenizer.decode(ids)
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
-        ids = tf.numpy_function(lambda text: np.array(self._encode(text), np.int32), [s], tf.int32, stateful=False)
-        return tf.ensure_shape(ids, [None])
+        def encode(text: bytes | np.ndarray) -> np.ndarray:  # An array when run eagerly.
+            return np.array(self._encode(np.asarray(text, object).item()), np.int32)
+
+        return tf.ensure_shape(tf.numpy_function(encode, [s], tf.int32, stateful=False), [None])
 
     def decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
         return self._decode_tf(ids)  # seqio would put id 0 after the end token, and 0 may be text.

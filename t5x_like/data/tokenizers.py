@@ -141,6 +141,8 @@ class SentencePieceTokenizer(Tokenizer):
 
     def __init__(self, model: bytes, roles: Mapping[str, int] | None = None) -> None:
         self._proto = proto = ModelProto.FromString(model)
+        if not proto.pieces:
+            raise ValueError("it has no pieces")
         reserved = {*MODES, *itertools.chain(*_CUSTOMARY.values())}
         specials = {}
         for token, piece in enumerate(proto.pieces):

@@ -1,0 +1,74 @@
+import json
+from collections import Counter
+
+import pytest
+
+from t5x_like.data import documents, readers
+from t5x_like.data.documents import find_files, read_documents
+from t5x_like.errors import UserError
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ["b.txt", "a.jsonl.gz", "deep/c.csv", "README.md", "photo.png", ".hidden.txt", ".git/d.txt"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def names(files):
+    return [file.name for file in files]
+
+
+def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(folder, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(documents.log, "warning", warnings.append)
+    (folder / "deep/loop").symlink_to(folder)
+    assert names(find_files(folder)) == ["a.jsonl.gz", "b.txt", "c.csv"]
+    assert "README.md, photo.png" in warnings[0]
+
+
+def test_globs_are_expanded_and_no_file_is_read_twice(folder):
+    assert names(find_files([folder / "b.txt", f"{folder}/**/*.csv", folder / "*.txt"])) == ["b.txt", "c.csv"]
+
+
+def test_validation_files_are_left_out_unless_named(folder):
+    assert names(find_files(folder, leave_out=[folder / "b.txt"])) == ["a.jsonl.gz", "c.csv"]
+    assert names(find_files(folder / "b.txt", leave_out=[folder / "b.txt"])) == ["b.txt"]
+
+
+def test_a_path_that_matches_nothing_is_refused(folder):
+    with pytest.raises(UserError, match=r"Found no file or folder at '.*train-\*'"):
+        find_files([folder / "b.txt", folder / "train-*"])
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 1000])
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [("file", ["a\n b\n \n\nc"]), ("paragraph", ["a\n b", "c"]), ("line", ["a", " b", "c"])],
+)
+def test_plain_text_is_divided_as_asked(tmp_path, monkeypatch, chunk, unit, expected):
+    monkeypatch.setattr(readers, "_CHUNK", chunk)
+    (tmp_path / "a.txt").write_bytes(b"\r\na\r\n b\r\n \r\n\r\nc\r\n")
+    assert list(read_documents([tmp_path / "a.txt"], text_unit=unit)) == expected
+
+
+@pytest.mark.parametrize("text", ["some words\n" * 90 + "end", "word " * 200, "字" * 1000], ids=range(3))
+def test_a_long_document_is_parted_without_loss_and_alike_in_any_format(tmp_path, monkeypatch, text):
+    monkeypatch.setattr(documents, "MAX_DOCUMENT", 128)
+    monkeypatch.setattr(readers, "_CHUNK", 50)
+    (tmp_path / "a.txt").write_text(text)
+    (tmp_path / "a.json").write_text(json.dumps({"text": text}))
+    notes = Counter()
+    parts = list(read_documents([tmp_path / "a.txt"], notes=notes))
+    assert "".join(parts) == text
+    assert max(map(len, parts)) <= 128
+    assert notes["cuts"] == len(parts) - 1
+    assert list(read_documents([tmp_path / "a.json"])) == parts
+
+
+def test_blank_documents_are_counted(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": ""}\n{"text": "a"}\n{"text": " "}\n')
+    notes = Counter()
+    assert list(read_documents([tmp_path / "a.jsonl"], notes=notes)) == ["a"]
+    assert notes["blank"] == 2
