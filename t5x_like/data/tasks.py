@@ -136,7 +136,7 @@ def task_weights(provider: seqio.Task | seqio.Mixture) -> dict[seqio.Task, float
     """The Tasks to draw from, with their rates. As in seqio, one with a rate of 0 is never drawn."""
     if not isinstance(provider, seqio.Mixture):
         return {provider: 1.0}
-    with _blame(provider.name):
+    with blame(provider.name):
         rates = {task: provider.get_rate(task) for task in provider.tasks}
     if not all(0 <= rate < math.inf for rate in rates.values()) or not any(rates.values()):
         shown = ", ".join(f"{task.name}={rate}" for task, rate in rates.items())
@@ -155,7 +155,7 @@ def task_tokenizer(provider: seqio.Task | seqio.Mixture) -> Tokenizer:
                 "Give it 'targets' alone for plain text, or 'inputs' and 'targets'."
             )
         vocabularies |= {id(feature.vocabulary): feature.vocabulary for feature in features.values()}
-    with _blame(provider.name):
+    with blame(provider.name):
         first, *others = map(from_seqio, vocabularies.values())
     if any(other.fingerprint != first.fingerprint for other in others):
         raise UserError(f"'{provider.name}' uses several vocabularies. Give all its features the same one.")
@@ -166,7 +166,7 @@ def task_examples(task: seqio.Task, split: str) -> Iterator[dict[str, np.ndarray
     """One pass over a split, in order and untrimmed, without the end tokens that a store leaves to its reader."""
     if split not in task.splits:
         raise UserError(f"The Task '{task.name}' has no '{split}' split; it has {', '.join(task.splits)}. Add one.")
-    with _blame(task.name, "If its preprocessors need sequence lengths, train from it live, with data.task."):
+    with blame(task.name, "If its preprocessors need sequence lengths, train from it live, with data.task."):
         dataset = task.get_dataset(None, split, use_cached=task.requires_caching, shuffle=False, seed=0)
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise UserError(f"The Task '{task.name}' never ends. Remove its repeat(), or train live, with data.task.")
@@ -180,7 +180,7 @@ def task_examples(task: seqio.Task, split: str) -> Iterator[dict[str, np.ndarray
 
 
 @contextlib.contextmanager
-def _blame(name: str, hint: str = "") -> Iterator[None]:
+def blame(name: str, hint: str = "") -> Iterator[None]:
     """Reports a fault in a user's Task in one line, where TensorFlow would give pages."""
     try:
         yield

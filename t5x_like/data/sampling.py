@@ -1,0 +1,95 @@
+"""Which text is the n-th example of a run. Everything here is a pure function of the seed and n."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from t5x_like.batch import Ragged
+from t5x_like.data.store import Field
+from t5x_like.objectives.random import mix
+
+_PERIOD = 2**16
+
+
+def shuffled(index: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Each `size` indices are an epoch, and map to range(size) in that epoch's own order.
+
+    A Feistel network is a permutation that needs no table. Values that fall past `size` go round again.
+    """
+    half = max((size - 1).bit_length() + 1, 4) // 2
+    key, place = mix(seed, index // size), (index % size).astype(np.uint64)
+    pending = np.arange(len(index))
+    while len(pending):
+        left, right = place[pending] >> half, place[pending] & (2**half - 1)
+        for turn in range(4):
+            left, right = right, left ^ (mix(key[pending] + (right << 2 | turn)) & (2**half - 1))
+        place[pending] = left << half | right
+        pending = pending[place[pending] >= size]
+    return place.astype(np.int64)
+
+
+class Mixture:
+    """Interleaves sources evenly, so that every stretch of examples holds each one's share."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._counts = np.maximum(np.round(np.array(weights) / sum(weights) * _PERIOD), 1).astype(np.int64)
+        source = np.repeat(np.arange(len(weights)), self._counts)
+        rank = np.concatenate([np.arange(count) for count in self._counts])
+        order = np.argsort((rank + 0.5) / self._counts[source], kind="stable")
+        self._source, self._rank = source[order], rank[order]
+
+    def split(self, index: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        """For each source drawn: its number, where it stands in `index`, and its own count of those examples."""
+        period, place = np.divmod(index, len(self._source))
+        source = self._source[place]
+        own = period * self._counts[source] + self._rank[place]
+        return [(int(number), where := np.flatnonzero(source == number), own[where]) for number in np.unique(source)]
+
+
+def text_length(field: Field, eos: int | None) -> int:
+    return len(field.tokens) + len(field) * (eos is not None and field.add_eos)
+
+
+def chunks(field: Field, index: np.ndarray, length: int, seed: int, eos: int | None) -> np.ndarray:
+    """Joins the documents, with `eos` after each, and cuts the result into rows. Returns int32[index, length]."""
+    count, spare = divmod(text_length(field, eos), length)
+    shift = (mix(seed, index // count, 0) % (spare + 1)).astype(np.int64)  # So that no token is left out for good.
+    start = shuffled(index, count, seed) * length + shift
+    tokens, columns = np.asarray(field.tokens), np.arange(length)
+    if eos is None or not field.add_eos:
+        return np.lib.stride_tricks.sliding_window_view(tokens, length)[start].astype(np.int32)
+
+    offsets = np.asarray(field.offsets)
+    first, after = _ends_before(offsets, np.concatenate([start, start + length])).reshape(2, -1)
+    ends = after - first
+    row = np.repeat(np.arange(len(index)), ends)
+    document = np.arange(len(row)) + (after - np.cumsum(ends))[row]
+    is_text = np.ones((len(index), length), bool)
+    is_text[row, offsets[document + 1] + document - start[row]] = False
+    out = np.full(is_text.shape, eos, np.int32)
+    out[is_text] = tokens[((start - first)[:, None] + columns)[columns < (length - ends)[:, None]]]
+    return out
+
+
+def _ends_before(offsets: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """How many end tokens precede each place. Document d's stands at offsets[d + 1] + d, which is never stored."""
+    found = np.zeros_like(place)
+    for bit in reversed(range(len(offsets).bit_length())):
+        tried = np.minimum(found + 2**bit, len(offsets) - 1)
+        found = np.where(offsets[tried] + tried <= place, tried, found)
+    return found
+
+
+def document_lengths(field: Field, documents: np.ndarray, limit: int) -> np.ndarray:
+    """With the end token, and cut to `limit`."""
+    return np.minimum(field.offsets[documents + 1] - field.offsets[documents] + field.add_eos, limit)
+
+
+def documents_of(field: Field, documents: np.ndarray, limit: int, eos: int) -> Ragged:
+    """A document that is too long loses its last tokens, and keeps its end token."""
+    rows = Ragged(np.zeros((len(documents), limit), np.int32), document_lengths(field, documents, limit) - field.add_eos)
+    valid = rows.valid
+    rows.values[valid] = field.tokens[(field.offsets[documents][:, None] + np.arange(limit))[valid]]
+    if field.add_eos:
+        rows.values[np.arange(len(documents)), rows.lengths] = eos
+    return Ragged(rows.values, rows.lengths + field.add_eos)

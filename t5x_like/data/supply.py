@@ -1,0 +1,165 @@
+"""A run's data, stored or live, as two endless supplies: rows of plain text, and rows of packed pairs."""
+
+import abc
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from t5x_like.batch import Pair, Ragged
+from t5x_like.data import sampling
+from t5x_like.data.packing import row_starts
+from t5x_like.data.store import Field, Source, Store
+from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.errors import UserError
+from t5x_like.objectives.random import mix
+from t5x_like.progress import log
+
+FIELDS = ("inputs", "targets")
+_PLAN_BLOCK = 2**14
+
+
+class Supply(abc.ABC):
+    """Each supply begins at item `first` of the run, and gives `count` items a time."""
+
+    tokenizer: Tokenizer
+    fingerprint: str
+    has_inputs: bool  # Pairs, and not plain text.
+    has_validation: bool
+
+    @abc.abstractmethod
+    def text(self, split: str, seed: int, first: int, count: int, length: int, ends: bool) -> Iterator[np.ndarray]:
+        """Yields int32[count, length] of joined documents. With `ends`, an end token follows each one."""
+
+    @abc.abstractmethod
+    def pairs(
+        self, split: str, seed: int, first: int, count: int, room: tuple[int, int]
+    ) -> Iterator[tuple[Pair, np.ndarray]]:
+        """Yields the examples of `count` rows, and the row of each. A row has `room` for inputs and for targets."""
+
+    @abc.abstractmethod
+    def heldout(self) -> Iterator[dict[str, np.ndarray]]:
+        """The fields of each validation document, without end tokens, in an order that no seed changes."""
+
+
+class StoredSupply(Supply):
+    """One store, or several with weights: "web=3,books=1"."""
+
+    def __init__(self, spec: str) -> None:
+        stores = [(Store.open(path), weight) for path, weight in weighted_paths(spec)]
+        first = stores[0][0]
+        self.tokenizer = first.tokenizer
+        self.sources: list[tuple[Source, float]] = []
+        for store, weight in stores:
+            if store.tokenizer.fingerprint != first.tokenizer.fingerprint:
+                raise UserError(
+                    f"{store.path} and {first.path} have different vocabularies, so they cannot be mixed. "
+                    f"Prepare the one again with --tokenizer {first.path}."
+                )
+            total = sum(source.weight for source in store.sources) * sum(weight for _, weight in stores)
+            self.sources += [(source, source.weight * weight / total) for source in store.sources if source.weight]
+        kinds = {"inputs" in source.splits["train"] for source, _ in self.sources}
+        if len(kinds) > 1:
+            raise UserError(f"{spec} mixes plain text with pairs of inputs and targets. Train on them in two stages.")
+        self.has_inputs = kinds.pop()
+        self.has_validation = any("validation" in source.splits for source, _ in self.sources)
+        recipe = repr([[store.fingerprint for store, _ in stores], [f"{share:.6g}" for _, share in self.sources]])
+        self.fingerprint = hashlib.sha256(recipe.encode()).hexdigest()[:16] if self.sources[1:] else first.fingerprint
+
+    def _open(self, split: str) -> tuple[list[str], list[dict[str, Field]], sampling.Mixture]:
+        present = [(source, share) for source, share in self.sources if split in source.splits]
+        mixture = sampling.Mixture([share for _, share in present])
+        return [source.name for source, _ in present], [source.splits[split] for source, _ in present], mixture
+
+    def text(self, split: str, seed: int, first: int, count: int, length: int, ends: bool) -> Iterator[np.ndarray]:
+        names, sources, mixture = self._open(split)
+        eos = self.tokenizer.vocabulary.eos if ends else None
+        for name, fields in zip(names, sources, strict=True):
+            if (found := sampling.text_length(fields["targets"], eos)) < length:
+                raise UserError(
+                    f"The {split} split of '{name}' has {found:,} tokens, and one row needs {length:,}. "
+                    "Prepare more text, or lower data.length."
+                )
+        for start in itertools.count(first, count):
+            rows = np.empty((count, length), np.int32)
+            for source, where, index in mixture.split(np.arange(start, start + count)):
+                rows[where] = sampling.chunks(sources[source]["targets"], index, length, _own(seed, source), eos)
+            yield rows
+
+    def pairs(
+        self, split: str, seed: int, first: int, count: int, room: tuple[int, int]
+    ) -> Iterator[tuple[Pair, np.ndarray]]:
+        _, sources, mixture = self._open(split)
+        _warn_of_cuts(split, sources, room)
+
+        def draw(start: int, stop: int) -> Iterator[tuple[int, np.ndarray, Field, np.ndarray]]:
+            for source, where, index in mixture.split(np.arange(start, stop)):
+                documents = sampling.shuffled(index, len(sources[source]["targets"]), _own(seed, source))
+                yield from ((side, where, sources[source][name], documents) for side, name in enumerate(FIELDS))
+
+        def plan() -> Iterator[int]:
+            """The example that opens each row. It reads lengths alone, so replaying it on a resume is quick."""
+            start, block = 0, max(_PLAN_BLOCK, 2 * sum(room))
+            while True:
+                lengths = np.empty((block, 2), np.int64)
+                for side, where, field, documents in draw(start, start + block):
+                    lengths[where, side] = sampling.document_lengths(field, documents, room[side])
+                *whole, rest = row_starts(np.maximum(lengths, (0, 1)), np.array(room))
+                yield from (start + place for place in whole)
+                start += rest
+
+        opens = itertools.islice(plan(), first, None)
+        borders = [next(opens)]
+        while True:
+            borders = [borders[-1], *itertools.islice(opens, count)]
+            size = borders[-1] - borders[0]
+            sides = [Ragged(np.zeros((size, limit), np.int32), np.zeros(size, np.int64)) for limit in room]
+            for side, where, field, documents in draw(borders[0], borders[-1]):
+                found = sampling.documents_of(field, documents, room[side], self.tokenizer.vocabulary.eos)
+                sides[side].values[where], sides[side].lengths[where] = found
+            yield Pair(*sides), np.repeat(np.arange(count), np.diff(borders))
+
+    def heldout(self) -> Iterator[dict[str, np.ndarray]]:
+        _, sources, mixture = self._open("validation")
+        sizes = [len(fields["targets"]) for fields in sources]
+        for start in range(0, sum(sizes), _PLAN_BLOCK):
+            drawn = []
+            for source, where, index in mixture.split(np.arange(start, start + _PLAN_BLOCK)):
+                index = index[index < sizes[source]]  # One epoch.
+                drawn += zip(where, itertools.repeat(source), sampling.shuffled(index, sizes[source], seed=0))
+            for _, source, document in sorted(drawn):
+                yield {name: field[document] for name, field in sources[source].items()}
+
+
+def _own(seed: int, source: int) -> int:
+    return int(mix(seed, source)[0] >> 1)
+
+
+def _warn_of_cuts(split: str, sources: list[dict[str, Field]], room: tuple[int, int]) -> None:
+    total = sum(len(fields["targets"]) for fields in sources)
+    for name, limit in zip(FIELDS, room, strict=True):
+        if cut := sum(int((np.diff(fields[name].offsets) + fields[name].add_eos > limit).sum()) for fields in sources):
+            log.warning(
+                f"The {name} of {cut:,} of the {total:,} {split} examples are longer than "
+                f"data.{name[:-1]}_length ({limit}), and lose their last tokens."
+            )
+
+
+def weighted_paths(spec: str) -> list[tuple[Path, float]]:
+    if Path(spec).expanduser().exists():  # A folder's own name may hold "," or "=".
+        return [(Path(spec).expanduser(), 1.0)]
+    paths = []
+    for part in filter(None, map(str.strip, spec.split(","))):
+        path, equals, weight = part.rpartition("=")
+        try:
+            paths.append((Path(path.strip()).expanduser(), float(weight)) if equals else (Path(part).expanduser(), 1.0))
+        except ValueError:
+            paths.append((Path(part), 1.0))
+        if not 0 < paths[-1][1] < math.inf:
+            raise UserError(f"The weight in '{part}' must be above 0, as in data.path=web=3,books=1.")
+    if not paths:
+        raise UserError("There is no data. Make a store with `t5x-like prepare`, and set --config.data.path=STORE.")
+    return paths
