@@ -1,0 +1,198 @@
+"""Log-probabilities of given text. Requests are packed into a few shapes, and a context is read once."""
+
+import bisect
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_like import masks
+from t5x_like.batch import Batch, Stream
+from t5x_like.data.packing import Packer
+from t5x_like.errors import UserError
+from t5x_like.inference.model import Model
+from t5x_like.kernels.loss import cross_entropy
+from t5x_like.models.transformer import Params, Transformer
+from t5x_like.progress import progress
+from t5x_like.runtime.mesh import batch_shards, shard_batch, use_mesh
+
+_USUAL_ROW = 256  # Long enough to pack well, and short enough for attention to stay cheap.
+_CHUNK = 16  # Logits exist for this many positions of each row at a time.
+
+
+class Request(NamedTuple):
+    context: Sequence[int]  # With its special tokens: see Model.framed.
+    continuations: Sequence[Sequence[int]]
+    lead: Sequence[int] = ()  # Target tokens that precede each continuation, and are not scored.
+
+
+class Score(NamedTuple):
+    logprob: float
+    greedy: bool  # Whether every token was the most likely one.
+
+
+class _Item(NamedTuple):
+    """One packed example. Its continuations are branches that see the trunk (branch 0) and not one another."""
+
+    source: list[int]
+    tokens: list[int]
+    position: list[int]
+    branch: list[int]
+    prefix: int  # Tokens that see one another.
+    scored_at: list[int]
+    labels: list[int]
+    owner: list[int]  # Which continuation, of all the requests', each label belongs to.
+
+    @property
+    def size(self) -> int:
+        return max(len(self.tokens), len(self.labels))
+
+
+def score(model: Model, pairs: Iterable[tuple[str, str]], *, batch_tokens: int | None = None) -> list[float]:
+    """The log-probability of each targets text, given its inputs text.
+
+    The two are tokenised apart. Inputs get the model's special tokens, and targets get none.
+    """
+    encode = model.tokenizer.encode
+    requests = [Request(model.framed(encode(inputs)), [encode(targets)]) for inputs, targets in pairs]
+    return [only.logprob for (only,) in score_tokens(model, requests, batch_tokens=batch_tokens)]
+
+
+def score_tokens(
+    model: Model, requests: Sequence[Request], *, batch_tokens: int | None = None, banned: Sequence[int] = ()
+) -> list[list[Score]]:
+    """A score for each continuation of each request. Probabilities are taken among the ids that are not `banned`.
+
+    An encoder has no left-to-right likelihood: it gets a mask for each token of a continuation, and fills them at once.
+    """
+    first = np.cumsum([0, *(len(request.continuations) for request in requests)])
+    items = [item for n, request in enumerate(requests) for item in _items(model, request, n, int(first[n]))]
+    logprob, misses = np.zeros(first[-1]), np.zeros(first[-1])
+    allowed = np.isin(np.arange(model.module.config.vocab_size or 0), banned, invert=True)
+    batch_tokens = batch_tokens or (1024 if jax.default_backend() == "cpu" else 16_384) * batch_shards(model.mesh)
+
+    with use_mesh(model.mesh), progress("Scoring", len(items)) as advance:
+        for rows, source_length, length in _plan(items, batch_tokens, batch_shards(model.mesh)):
+            batch, owner = _batch(model, rows, source_length, length)
+            scored = batch.weights > 0
+            chunks = -(-scored.sum(axis=1).max() // _CHUNK)
+            found = _token_scores(model.module, model.params, shard_batch(batch, model.mesh), allowed, chunks)
+            np.add.at(logprob, owner[scored], np.asarray(found[0])[scored])
+            np.add.at(misses, owner[scored], ~np.asarray(found[1])[scored])
+            advance(sum(map(len, rows)))
+    scores = [Score(float(total), not missed) for total, missed in zip(logprob, misses, strict=True)]
+    return [scores[start:stop] for start, stop in zip(first, first[1:], strict=False)]
+
+
+def _items(model: Model, request: Request, number: int, first: int) -> Iterator[_Item]:
+    architecture, context, what = model.module.architecture, list(request.context), f"Example {number + 1}"
+    continuations = [(first + n, list(ids)) for n, ids in enumerate(request.continuations) if len(ids)]
+    if architecture == "encoder":
+        yield from (_masked_item(model, context, ids, owner, what) for owner, ids in continuations)
+        return
+    source, trunk = (context, [model.decoder_start]) if architecture == "encoder_decoder" else ([], context)
+    prefix = len(trunk) if architecture == "noncausal_decoder" else 0
+    trunk = [*trunk, *request.lead]
+    model.check_window(len(source), what)
+
+    item = None
+    for owner, ids in continuations:
+        model.check_window(len(trunk) + len(ids) - 1, what)
+        if item and item.size > max(2 * len(trunk), 2 * _USUAL_ROW):  # Very many choices must not make one huge row.
+            yield item
+            item = None
+        item = item or _Item(source, trunk.copy(), list(range(len(trunk))), [0] * len(trunk), prefix, [], [], [])
+        item.scored_at.extend([len(trunk) - 1, *range(len(item.tokens), len(item.tokens) + len(ids) - 1)])
+        item.tokens.extend(ids[:-1])
+        item.position.extend(range(len(trunk), len(trunk) + len(ids) - 1))
+        item.branch.extend([owner - first + 1] * (len(ids) - 1))
+        item.labels.extend(ids)
+        item.owner.extend([owner] * len(ids))
+    if item:
+        yield item
+
+
+def _masked_item(model: Model, context: list[int], ids: list[int], owner: int, what: str) -> _Item:
+    if (mask := model.tokenizer.vocabulary.mask) is None:
+        raise UserError("An encoder scores text by filling masks, and this tokenizer has no mask token.")
+    gap = len(context) - len(model.frame[1])
+    tokens = [*context[:gap], *[mask] * len(ids), *context[gap:]]
+    model.check_window(size := len(tokens), what)
+    return _Item([], tokens, list(range(size)), [0] * size, size, list(range(gap, gap + len(ids))), ids, [owner] * len(ids))
+
+
+def _bucket(size: int, least: int = 1) -> int:
+    """The next of 1, 2, 4 ... 256, 384, 512, 768 ...: few shapes mean few compilations."""
+    power = max(1 << (size - 1).bit_length(), least)
+    return power * 3 // 4 if power > _USUAL_ROW and size <= power * 3 // 4 else power
+
+
+def _plan(items: list[_Item], batch_tokens: int, shards: int) -> Iterator[tuple[list[list[_Item]], int, int]]:
+    """Yields a batch's rows and its source and stream lengths. A row takes the longest item that fits, and so on."""
+
+    def main(item: _Item) -> int:
+        return len(item.source) or item.size
+
+    left = sorted(items, key=main)
+    usual = min(_bucket(sum(map(main, left)), 2 * _CHUNK), _USUAL_ROW)
+    while left:
+        # These share one shape: the longest item, and all that need the same row or nearly so.
+        length = _bucket(max(main(left[-1]), usual))
+        cut = bisect.bisect_right(left, max(length // 2, usual), key=main) if length > usual else 0
+        group, left = left[cut:], left[:cut]
+        stream = length
+        if paired := bool(group[-1].source):
+            share = sum(item.size for item in group) * length // max(sum(map(main, group)), length)
+            stream = _bucket(max(min(share, length), *(item.size for item in group)), _CHUNK)
+        rows = []
+        while group:
+            row, room, stream_room = [], length, stream
+            for pool in (group, left):
+                while (fits := bisect.bisect_right(pool, room, key=main)) and pool[fits - 1].size <= stream_room:
+                    row.append(item := pool.pop(fits - 1))
+                    room, stream_room = room - main(item), stream_room - item.size
+            rows.append(row)
+        count = shards * min(max(batch_tokens // (length * shards), 1), _bucket(-(-len(rows) // shards)))
+        for start in range(0, len(rows), count):
+            chosen = rows[start : start + count]
+            yield chosen + [[]] * (count - len(chosen)), length * paired, stream
+
+
+def _batch(model: Model, rows: list[list[_Item]], source_length: int, length: int) -> tuple[Batch, np.ndarray]:
+    empty = _Item([], [], [], [], 0, [], [], [])
+    row = np.repeat(np.arange(len(rows)), [len(items) or 1 for items in rows])
+    items = [item for items in rows for item in items or [empty]]
+
+    def packed(width: int, *fields: str) -> tuple[Packer, list[np.ndarray]]:
+        packer = Packer(np.array([len(getattr(item, fields[0])) for item in items]), row, width)
+        flat = ([value for item in items for value in getattr(item, field)] for field in fields)
+        return packer, [packer.place(np.array(values, np.int32)) for values in flat]
+
+    packer, (tokens, position, branch) = packed(length, "tokens", "position", "branch")
+    visibility = masks.prefix(packer.segment, position, packer.spread(np.array([item.prefix for item in items])))
+    outputs, (labels, scored_at, owner) = packed(length, "labels", "scored_at", "owner")
+    source = None
+    if source_length:
+        sources, (source_tokens,) = packed(source_length, "source")
+        source = Stream(source_tokens, masks.bidirectional(sources.segment, sources.position))
+    stream, weights = Stream(tokens, visibility._replace(branch=branch)), (outputs.segment > 0).astype(np.float32)
+    return Batch(stream, labels, weights, source, scored_at + outputs.spread(packer.start)), owner
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _token_scores(
+    module: Transformer, params: Params, batch: Batch, allowed: jax.Array, chunks: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each label's log-probability, and whether it is the most likely token. Only `chunks` chunks hold labels."""
+    hidden = jnp.asarray(module.apply({"params": params}, batch, method="hidden"))
+
+    def one_chunk(index: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        x, labels = (jax.lax.dynamic_slice_in_dim(y, index * _CHUNK, _CHUNK, axis=1) for y in (hidden, batch.labels))
+        logits = jnp.where(allowed, jnp.asarray(module.apply({"params": params}, x, method="logits")), -jnp.inf)
+        new = -cross_entropy(logits, labels)[0], logits.argmax(axis=-1) == labels
+        return jax.tree.map(lambda old, y: jax.lax.dynamic_update_slice_in_dim(old, y, index * _CHUNK, 1), found, new)
+
+    return jax.lax.fori_loop(0, chunks, one_chunk, (jnp.zeros(batch.labels.shape), jnp.zeros(batch.labels.shape, bool)))
