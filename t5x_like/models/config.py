@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from t5x_like.errors import UserError
+from t5x_like.errors import UserError, at_least
 
 DropoutSite = Literal["embeddings", "attention", "hidden", "residual", "output"]
 
@@ -63,6 +63,10 @@ class ModelConfig:
         for name in (*sizes, "max_positions"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UserError(f"model.{name} is {value}. It must be at least 1.")
+        at_least(0, self, "model.", "token_types")
+        for name in ("norm_epsilon", "rope_base", "init_std"):
+            if not getattr(self, name) > 0:
+                raise UserError(f"model.{name} is {getattr(self, name)}. It must be above 0.")
         if self.head_size is None and self.width % self.heads:
             raise UserError(
                 f"model.heads ({self.heads}) must divide model.width ({self.width}), or set model.head_size."

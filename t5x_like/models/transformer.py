@@ -3,6 +3,7 @@
 Causal and non-causal decoders are the same module. They differ in their batches' masks alone.
 """
 
+import functools
 from typing import Any, TypeAlias
 
 import flax.linen as nn
@@ -71,18 +72,27 @@ def _init_with_axes(model: Transformer, key: jax.Array) -> Params:
 
 
 def init_params(model: Transformer, key: jax.Array) -> Params:
-    return jax.tree.map(_unboxed, _init_with_axes(model, key), is_leaf=lambda x: isinstance(x, nn.Partitioned))
+    return _unboxed(_init_with_axes(model, key))
 
 
-def _unboxed(leaf: Any) -> jax.Array:
-    return leaf.value if isinstance(leaf, nn.Partitioned) else leaf
+def _unboxed(params: Params) -> Params:
+    def is_box(leaf: Any) -> bool:
+        return isinstance(leaf, nn.Partitioned)
+
+    return jax.tree.map(lambda leaf: leaf.value if is_box(leaf) else leaf, params, is_leaf=is_box)
+
+
+@functools.lru_cache(maxsize=64)
+def _abstract_with_axes(model: Transformer) -> Params:
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # The result must suit any mesh.
+        return jax.eval_shape(lambda: _init_with_axes(model, jax.random.key(0)))
 
 
 def abstract_params(model: Transformer) -> Params:
     """The parameters' shapes and types, allocating nothing."""
-    return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
+    return _unboxed(_abstract_with_axes(model))
 
 
 def logical_axes(model: Transformer) -> Params:
     """A PartitionSpec of logical axis names for each parameter."""
-    return nn.get_partition_spec(jax.eval_shape(lambda: _init_with_axes(model, jax.random.key(0))))
+    return nn.get_partition_spec(_abstract_with_axes(model))

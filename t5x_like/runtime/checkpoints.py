@@ -8,12 +8,14 @@ from t5x_like.errors import UserError
 from t5x_like.runtime.config import CheckpointConfig
 from t5x_like.runtime.run_folder import RunFolder
 
+Writer = ocp.training.Checkpointer
 
-def writer(run: RunFolder, config: CheckpointConfig) -> ocp.training.Checkpointer:
+
+def writer(run: RunFolder, config: CheckpointConfig) -> Writer:
     """Only the process that trains may open one: it clears away saves that were cut off."""
     policies = ocp.training.preservation_policies
     keep = policies.AnyPreservationPolicy([policies.LatestN(config.keep), policies.CustomSteps(config.milestones)])
-    return ocp.training.Checkpointer(run.checkpoints.absolute(), preservation_policy=keep, cleanup_tmp_directories=True)
+    return Writer(run.checkpoints.absolute(), preservation_policy=keep, cleanup_tmp_directories=True)
 
 
 def saved_steps(run: RunFolder) -> list[int]:

@@ -1,0 +1,34 @@
+"""Optimisers and learning-rate schedules. The rate stays outside the compiled step, so any rate reuses it."""
+
+import math
+
+import jax
+import optax
+
+from t5x_like.runtime.config import OptimizerConfig, TrainConfig
+
+
+def make_optimiser(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Its updates are those for a learning rate of 1."""
+    if config.name == "adafactor":
+        descent = optax.adafactor()  # Its defaults are T5X's.
+    else:
+        descent = optax.adam(1.0, config.beta1, config.beta2, config.epsilon)
+    return optax.chain(
+        optax.identity() if config.clip_norm is None else optax.clip_by_global_norm(config.clip_norm),
+        descent,
+        # By shape and not by name, so that no norm's gain or bias is ever missed.
+        optax.add_decayed_weights(-config.weight_decay, lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
+    )
+
+
+def learning_rate(config: TrainConfig, step: int, before: int = 0) -> float:
+    """The rate of update `step`, counted from 1, in a run that carries on from `before` earlier ones."""
+    step, last, warmup = before + step, before + config.steps, config.warmup_steps
+    if step <= warmup:
+        return config.learning_rate * (step / warmup if config.warmup == "linear" else 1)
+    done = (step - 1 - warmup) / (last - warmup)  # Short of 1, so that the last update is not wasted.
+    falling = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+    if config.schedule == "inverse_sqrt":
+        return config.learning_rate * math.sqrt(max(warmup, 1) / step)
+    return config.learning_rate * (config.final_rate + (1 - config.final_rate) * falling[config.schedule])

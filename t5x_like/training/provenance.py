@@ -1,0 +1,98 @@
+"""What a run was made from, and which configs may continue it."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+from jax.sharding import Mesh
+
+from t5x_like import schema
+from t5x_like.data.user_code import load_module
+from t5x_like.errors import UserError
+from t5x_like.runtime.checkpoints import saved_steps
+from t5x_like.runtime.config import Config
+from t5x_like.runtime.run_folder import RunFolder
+from t5x_like.training.example import rows_of_step
+from t5x_like.training.job import Job
+
+# These change where and how fast a run goes, or what it records, and not what it learns. Data goes by fingerprint.
+_FREE = (
+    *("mesh", "imports", "init_from", "data.path", "heldout.", "checkpoint.", "model.remat", "model.scan"),
+    *("train.microbatches", "train.log_every", "train.loggers"),
+)
+_LOCK = ".lock"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("t5x_like", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "seqio"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+@contextlib.contextmanager
+def claim(run: RunFolder) -> Iterator[None]:
+    """Makes this the only process that writes to the folder."""
+    if not run.has("run") and run.path.exists() and not (run.path / _LOCK).exists() and any(run.path.iterdir()):
+        raise UserError(f"{run.path} holds files and is not a run, so it was left as it is. Choose a new folder.")
+    run.path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(run.path / _LOCK, blocking=False).acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is training {run.path}. Wait for it, or choose another folder.") from None
+    with lock:
+        yield
+
+
+def check_resumable(run: RunFolder, job: Job) -> None:
+    """Refuses a job that would not give the run that its folder began. With nothing saved, any job may start over."""
+    if not run.has("run") or not (saved := saved_steps(run)):
+        return
+    record = run.read("run")
+    old, new = Config.from_dict(record["config"]), job.config
+    free = (*_FREE, "train.steps") if new.train.schedule in ("inverse_sqrt", "constant") else _FREE
+    before, after = schema.flatten(old.to_dict()), schema.flatten(new.to_dict())
+    changes = [
+        f"{field} was {before.get(field)!r} and is now {after.get(field)!r}"
+        for field in before | after
+        if before.get(field) != after.get(field) and not field.startswith(free)
+    ]
+    if _origin(old) != _origin(new):
+        changes.append(f"init_from was {old.init_from!r} and is now {new.init_from!r}")
+    if record["data_fingerprint"] != (fingerprint := job.loader.supply.fingerprint):
+        changes.append(f"the data's fingerprint was {record['data_fingerprint']} and is now {fingerprint}")
+    if not changes and saved[-1] > new.train.steps:
+        changes.append(f"it has reached step {saved[-1]}, past train.steps ({new.train.steps})")
+    if changes:
+        raise UserError(
+            f"Cannot resume {run.path} with a changed config: {'; '.join(changes)}. Restore the old values, or choose "
+            "another folder (init_from starts a new run from this one's weights)."
+        )
+
+
+def _origin(config: Config) -> tuple[str, ...]:
+    """The end of the path alone, so that a sweep's folder can be moved."""
+    return Path(config.init_from).parts[-2:] if config.init_from else ()
+
+
+def record(run: RunFolder, job: Job, mesh: Mesh, carried: dict[str, Any]) -> None:
+    """Writes all that is needed to use the run on its own."""
+    config, supply = job.config, job.loader.supply
+    supply.tokenizer.save(run.tokenizer)
+    for name in config.imports:
+        file = Path(load_module(name).__file__ or "")
+        if file.is_file() and file.resolve().parent != run.imports.resolve():
+            run.imports.mkdir(exist_ok=True)
+            shutil.copy(file, run.imports)
+    run.write("example", rows_of_step(job, 1, rows_spent=carried["rows"])[0])
+    machine = {"device": jax.devices()[0].device_kind, "devices": mesh.size, "mesh": dict(mesh.shape)}
+    facts = {"data_fingerprint": supply.fingerprint, "carried": carried, "cost": job.cost._asdict()}
+    run.write("run", {"config": dataclasses.asdict(config), **facts, **machine, "versions": versions()})

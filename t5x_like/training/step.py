@@ -1,0 +1,103 @@
+"""The compiled functions of training. Equal learners share their compilations, across seeds and learning rates."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from t5x_like.batch import Batch
+from t5x_like.models.heads import Terms, token_terms
+from t5x_like.models.transformer import Params, Transformer, init_params
+from t5x_like.runtime.config import OptimizerConfig
+from t5x_like.runtime.mesh import replicated, sharded_params, shardings_of
+from t5x_like.training.optimisers import make_optimiser
+
+
+class State(NamedTuple):
+    params: Params
+    opt_state: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Call its methods inside `use_mesh(mesh)`."""
+
+    model: Transformer
+    mesh: Mesh
+    optimizer: OptimizerConfig
+    microbatches: int = 1
+    z_loss: float = 0.0
+    label_smoothing: float = 0.0
+
+    @functools.cached_property
+    def abstract_state(self) -> State:
+        """Shapes and shardings. An optimiser's array lies like the parameter that it mirrors; small ones are whole."""
+        params = sharded_params(self.model, self.mesh)
+        by_path = dict(jax.tree.leaves_with_path(params))
+
+        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            twin = by_path.get(tuple(key for key in path if isinstance(key, jax.tree_util.DictKey)))
+            sharding = twin.sharding if twin is not None and twin.shape == leaf.shape else replicated(self.mesh)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return State(params, jax.tree.map_with_path(place, jax.eval_shape(make_optimiser(self.optimizer).init, params)))
+
+    def _placed(self, state: State) -> State:
+        return jax.lax.with_sharding_constraint(state, shardings_of(self.abstract_state))
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+    def init(self, seed: int, params: Params | None = None) -> State:
+        """No device ever holds more than its own shard."""
+        params = init_params(self.model, jax.random.key(seed)) if params is None else params
+        return self._placed(State(params, make_optimiser(self.optimizer).init(params)))
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def step(self, state: State, batch: Batch, rate: float, seed: int, step: int) -> tuple[State, dict[str, jax.Array]]:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 1), step)
+        losses, grads = self.gradients(state.params, batch, key)
+        updates, opt_state = make_optimiser(self.optimizer).update(grads, state.opt_state, state.params)
+        params = jax.tree.map(lambda value, update: value + rate * update, state.params, updates)
+        metrics = {"loss": sum(losses.values()), "grad_norm": optax.tree.norm(grads)}
+        return self._placed(State(params, opt_state)), metrics | (losses if len(losses) > 1 else {})
+
+    def terms(self, params: Params, batch: Batch, key: jax.Array) -> Terms:
+        logits = self.model.apply({"params": params}, batch, rngs={"dropout": key})
+        return token_terms(jnp.asarray(logits), batch, self.label_smoothing, self.z_loss)
+
+    def gradients(self, params: Params, batch: Batch, key: jax.Array) -> tuple[dict[str, jax.Array], Params]:
+        """Each term is divided by its weight over the whole batch, so splitting the batch changes nothing."""
+        # Weights depend on the batch alone, so XLA drops the rest of this call.
+        whole = self.terms(params, batch, key) if self.microbatches > 1 else None
+
+        @functools.partial(jax.grad, has_aux=True)
+        def share(params: Params, part: Batch, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+            terms = self.terms(params, part, key)
+            weights = {name: term.weight for name, term in (whole or terms).items()}
+            losses = {name: terms[name].sum / jnp.where(weight > 0, weight, 1) for name, weight in weights.items()}
+            return sum(losses.values()), losses
+
+        if whole is None:
+            return share(params, batch, key)[::-1]
+
+        def add(total: Any, part: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, share(params, *part)), None
+
+        # A microbatch takes every n-th row, so that no row leaves its device.
+        parts = jax.tree.map(lambda x: x.reshape(-1, self.microbatches, *x.shape[1:]).swapaxes(0, 1), batch)
+        zeros = jax.tree.map(jnp.zeros_like, params), dict.fromkeys(whole, jnp.zeros(()))
+        return jax.lax.scan(add, zeros, (parts, jax.random.split(key, self.microbatches)))[0][::-1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def heldout_terms(model: Transformer, params: Params, batch: Batch) -> Terms:
+    """Plain cross-entropy: no dropout, smoothing or z-loss."""
+    return token_terms(jnp.asarray(model.apply({"params": params}, batch)), batch)
+
+
+@jax.jit
+def all_finite(state: State) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
