@@ -73,7 +73,8 @@ class Family:
     def their_config(self, config: ModelConfig, token_ids: Json) -> Json:
         """The nearest config.json to our options. Read it back to learn what the class cannot express."""
         theirs = {"model_type": self.model_type, "architectures": [self.model_class], "dtype": "float32", **token_ids}
-        theirs |= {key: getattr(config, option) for key, (option, _) in self.settings.items()}
+        values = {key: getattr(config, option) for key, (option, _) in self.settings.items()}
+        theirs |= {key: value for key, value in values.items() if value is not None}
         for key, sites in self.dropouts.items():
             theirs[key] = config.dropout if sites[0] in config.dropout_sites else 0.0
         key, default = self.activation

@@ -86,7 +86,7 @@ ROBERTA = dataclasses.replace(
     read=lambda theirs: (
         _read_head(theirs) | {"max_positions": theirs.get("max_position_embeddings", 512) - _offset(theirs)}
     ),
-    write=lambda theirs: {"max_position_embeddings": (theirs["max_position_embeddings"] or 1) + _offset(theirs)},
+    write=lambda theirs: {"max_position_embeddings": theirs.get("max_position_embeddings", 512) + _offset(theirs)},
     names={
         "embedding": "roberta.embeddings.word_embeddings.weight",
         **within("encoder", "roberta", _STACK),

@@ -1,0 +1,18 @@
+"""BART's model (Lewis et al. 2020) with RoBERTa's recipe, trained on span corruption in place of BART's noises."""
+
+from ml_collections import ConfigDict
+
+from t5x_like.errors import unknown
+from t5x_like.runtime.config import config_dict
+
+SIZES = {"base": 6, "large": 12}  # Layers in each stack.
+
+
+def get_config(size: str = "base") -> ConfigDict:
+    if size not in SIZES:
+        raise unknown("size", size, SIZES)
+    config = config_dict(f"roberta:{size}")
+    config.update(architecture="encoder_decoder", objective="span_corruption")
+    config.model.update(layers=SIZES[size], max_positions=1024, token_types=0, output_transform=False, output_bias=False)
+    config.data.length = 626  # 512 inputs and 114 targets.
+    return config

@@ -1,0 +1,86 @@
+"""Writes a tokenizer as the files that transformers' AutoTokenizer loads."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from t5x_like.data.tokenizers import SentencePieceTokenizer
+from t5x_like.errors import UserError
+from t5x_like.interop.pretrained import Pretrained
+
+_Piece = ModelProto.SentencePiece
+
+
+def write_tokenizer(model: Pretrained, folder: Path) -> None:
+    ours = model.tokenizer
+    if isinstance(ours, SentencePieceTokenizer):
+        theirs = _from_sentencepiece(ours)
+    else:
+        theirs = tokenizers.Tokenizer.from_str(ours.model.decode("utf-8-sig"))
+    if model.frame != ours.frame:
+        theirs.post_processor = _framing(theirs, model)
+    theirs.save(str(folder / "tokenizer.json"))
+
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # A family's own class would rebuild the pipeline its way.
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"] + ["token_type_ids"] * (model.module.config.token_types > 1),
+        **{f"{role}_token": theirs.id_to_token(token) for role, token in ours.roles.items()},
+        **({"model_max_length": window} if (window := model.module.config.max_positions) else {}),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    ours.save(folder / "tokenizer")  # The original too, so that the folder still fits the stores that were made with it.
+
+
+def _framing(tokenizer: tokenizers.Tokenizer, model: Pretrained) -> processors.PostProcessor:
+    before, after = ([f"token{token}" for token in side] for side in model.frame)
+    second = [f"{name}:{int(model.module.config.token_types > 1)}" for name in ("$B", *after)]
+    specials = [
+        {"id": f"token{token}", "ids": [token], "tokens": [tokenizer.id_to_token(token)]}
+        for token in {*model.frame[0], *model.frame[1]}
+    ]
+    return processors.TemplateProcessing([*before, "$A", *after], [*before, "$A", *after, *second], specials)
+
+
+def _from_sentencepiece(ours: SentencePieceTokenizer) -> tokenizers.Tokenizer:
+    """Pieces get real spaces for "▁", so that a "▁" in a text falls back to its bytes, as it does for us."""
+    proto = ModelProto.FromString(ours.model)
+    spec, byte_fallback = proto.normalizer_spec, proto.trainer_spec.byte_fallback
+    specials = {token: ours.piece(token) for token in range(len(proto.pieces)) if ours.is_special(token)}
+    names = [specials.get(token) or piece.piece.replace("▁", " ") for token, piece in enumerate(proto.pieces)]
+    scores = {
+        name: piece.score
+        for token, (name, piece) in enumerate(zip(names, proto.pieces, strict=True))
+        if piece.type == _Piece.NORMAL and token not in specials
+    }
+    unknown = next(token for token, piece in enumerate(proto.pieces) if piece.type == _Piece.UNKNOWN)
+
+    if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:
+        never = 100 * min(scores.values())  # The text "<0x41>" or "<unk>" must not find the piece of that name.
+        model = models.Unigram([(name, scores.get(name, never)) for name in names], unknown, byte_fallback)
+    elif proto.trainer_spec.model_type == TrainerSpec.BPE:
+        halves = ((name[:i], name[i:]) for name in sorted(scores, key=lambda n: -scores[n]) for i in range(1, len(name)))
+        merges = [(left, right) for left, right in halves if left in scores and right in scores]
+        vocabulary = {name: token for token, name in enumerate(names)}
+        model = models.BPE(vocabulary, merges, unk_token=names[unknown], fuse_unk=True, byte_fallback=byte_fallback)
+    else:
+        raise UserError("Only unigram and BPE SentencePiece models can be written as a tokenizer.json.")
+
+    theirs = tokenizers.Tokenizer(model)
+    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    if spec.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip(left=False, right=True)]
+    if spec.add_dummy_prefix and spec.remove_extra_whitespaces:
+        theirs.pre_tokenizer = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+    elif spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    theirs.normalizer = normalizers.Sequence(steps)
+    strip = [decoders.Strip(" ", left=1)] * spec.add_dummy_prefix
+    theirs.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip])
+    theirs.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in specials.values()])
+    symbols = [name for name, piece in zip(names, proto.pieces, strict=True) if piece.type == _Piece.USER_DEFINED]
+    theirs.add_tokens([AddedToken(name, normalized=False) for name in symbols if name not in specials.values()])
+    return theirs

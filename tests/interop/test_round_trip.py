@@ -1,0 +1,92 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from t5x_like.data.tokenizers import load_tokenizer
+from t5x_like.data.vocabulary_training import train_tokenizer
+from t5x_like.errors import UserError
+from t5x_like.interop import exporting
+from t5x_like.interop.exporting import export_model
+from t5x_like.interop.importing import describe, import_model
+from tests.interop.small_models import CLASSES, assert_close, our_logits, packed_rows, small
+
+
+@pytest.mark.parametrize("family", CLASSES)
+def test_a_family_comes_back_bit_for_bit(family, tmp_path):
+    model = small(family, layers=1)
+    assert export_model(model, tmp_path) == CLASSES[family]
+    back = import_model(tmp_path)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back.params, model.params)
+    assert (back.frame, back.decoder_start) == (model.frame, model.decoder_start)
+    assert back.tokenizer.fingerprint == model.tokenizer.fingerprint
+    assert back.module.config.dropout == model.module.config.dropout
+    assert describe(tmp_path)[0] == back.module
+
+
+def test_scales_that_the_class_lacks_move_into_the_weights(tmp_path):
+    model = small("tiny", layers=1, positions="rope", scale_embeddings=True)
+    assert export_model(model, tmp_path) == "LlamaForCausalLM"
+    back = import_model(tmp_path)
+    assert back.module.config.scale_attention
+    assert not back.module.config.tie_embeddings
+    assert_close(our_logits(back, packed_rows(384)), our_logits(model, packed_rows(384)))
+
+
+def test_generation_settings_survive(tmp_path):
+    export_model(small("bart", layers=1)._replace(generation={"num_beams": 4, "eos_token_id": [1, 7]}), tmp_path)
+    assert import_model(tmp_path).generation.items() >= {"num_beams": 4, "decoder_start_token_id": 0}.items()
+    assert import_model(tmp_path).generation["eos_token_id"] == [1, 7]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "named"),
+    [
+        ("tiny", {}, "LlamaForCausalLM, has no model.positions=relative"),
+        ("transformer", {}, "model.positions=sinusoidal"),
+        ("llama", {"architecture": "noncausal_decoder"}, "architecture=noncausal_decoder"),
+        ("llama", {"positions": "alibi"}, "model.positions=alibi"),
+        ("gpt2", {"kv_heads": 1}, "model.kv_heads=1"),
+        ("gpt2", {"heads": 3, "head_size": 4}, "model.head_size=4"),
+        ("gpt1", {"mlp_size": 24}, "model.(mlp_size=24|norm_place=post)"),
+        ("t5_1_1", {"relative_per_layer": True}, "model.relative_per_layer=True"),
+        ("bart", {"norm_epsilon": 1e-3}, "model.norm_epsilon=0.001"),
+        ("bert", {"activation": "swiglu"}, "model.activation=swiglu"),
+    ],
+    ids=str,
+)
+def test_a_model_that_no_class_can_express_is_refused_by_option(family, options, named, tmp_path):
+    with pytest.raises(UserError, match=named):
+        export_model(small(family, layers=1, **options), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_export_overwrites_nothing(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(UserError, match="not an empty folder"):
+        export_model(small("gpt2", layers=1), tmp_path)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_an_interrupted_export_can_be_run_again(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(exporting.safetensors.numpy, "save_file", interrupt)
+        export_model(small("gpt2", layers=1), tmp_path)
+    export_model(small("gpt2", layers=1), tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "gpt2"
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_the_written_tokenizer_gives_our_ids(kind, tmp_path):
+    corpus = [f"the {word} sat on the mat, and then the {word}s <slept> at 0x41." for word in ("cat", "dog", "rat")]
+    ours = train_tokenizer(corpus, 450, kind)
+    export_model(small("gpt2", ours, layers=1, vocab_size=512), tmp_path)
+    theirs = load_tokenizer(tmp_path / "tokenizer.json")
+    assert theirs.frame == ((ours.vocabulary.start,), ())
+    for text in [*corpus, "  the\tcat \r\n", "naïve 猫 🐈", "a▁cat", "<0x41> <unk>", ""]:
+        assert theirs.encode(text) == ours.encode(text), text
+        assert theirs.decode(ours.encode(text)) == text
