@@ -1,1 +1,30 @@
 """Find the best Transformer architecture and pretraining objective for your data and budget."""
+
+import importlib
+from typing import Any
+
+# Each name is imported on first use, so that importing an objective or asking for --help does not load JAX.
+_HOMES = {
+    "UserError": "errors",
+    "prepare": "data.prepare",
+    "default_config": "runtime.config",
+    "config_dict": "runtime.config",
+    "load_config": "runtime.config",
+    "load": "inference.loading",
+    "score": "inference.scoring",
+    "generate": "inference.generation",
+    "fill_mask": "inference.fill_mask",
+    "export": "inference.export",
+    "train": "training.loop",
+    "Grid": "study.grid",
+    "load_grid": "study.grid",
+    "sweep": "study.sweep",
+    "report": "study.report",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 't5x_like' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"t5x_like.{_HOMES[name]}"), name)

@@ -15,7 +15,7 @@ from t5x_like.cli.options import split_overrides
 from t5x_like.errors import UserError
 from t5x_like.progress import console, log
 
-COMMANDS = ("demo", "doctor", "prepare", "inspect", "train", "sweep", "generate", "fill-mask", "report")
+COMMANDS = ("demo", "doctor", "prepare", "inspect", "train", "sweep", "generate", "fill-mask", "report", "export")
 
 
 class _ConsoleHandler(logging.Handler):

@@ -1,0 +1,70 @@
+"""Show rows of a training batch as coloured text, with their masks as pictures."""
+
+import argparse
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rich.console
+import rich.text
+
+from t5x_like.cli import options
+from t5x_like.masks import Visibility, attention_mask
+
+_PICTURE_SIZE = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    parser.add_argument("--step", type=options.positive, default=1, help="whose batch to show (default: 1)")
+    parser.add_argument("--rows", type=options.positive, default=1, help="how many of its rows (default: 1)")
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="also save the first row's masks (.png, .svg, .pdf)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from t5x_like.runtime.config import load_config
+    from t5x_like.training.example import rows_of_step
+    from t5x_like.training.job import Job
+
+    rows = rows_of_step(Job.of(load_config(args.config, args.overrides)), args.step, args.rows)
+    if args.picture:
+        from t5x_like.study.report.masks import save_masks
+
+        save_masks(rows[0], args.picture)
+    if args.json:
+        options.emit(args, {"step": args.step, "rows": rows}, "")
+        return
+    out = rich.console.Console(highlight=False, markup=False, emoji=False)
+    for number, row in enumerate(rows, 1):
+        out.rule(f"Step {args.step}, row {number}")
+        stream, source = row["stream"], row["source"]
+        scored = [label is not None for label in row["labels"]]
+        if source:
+            out.print("Encoder reads:", _text(source, source["pieces"]), sep="\n")
+        out.print(f"{'Decoder' if source else 'Model'} reads:", _text(stream, stream["pieces"], scored), sep="\n")
+        out.print(f"and predicts, at {sum(scored)} positions:", _text(stream, row["labels"], scored), sep="\n")
+        masks = {"Encoder": (source, source), "Decoder": (stream, stream), "Cross-attention": (stream, source)}
+        for title, (queries, keys) in (masks if source else {"Self-attention": (stream, stream)}).items():
+            out.print(f"\n{title} mask (queries down, keys across):", _picture(queries, keys), sep="\n")
+
+
+def _text(stream: dict[str, Any], pieces: list[str | None], scored: list[bool] | None = None) -> rich.text.Text:
+    """An example a line. Special tokens are magenta, and positions with a loss are green."""
+    text = rich.text.Text()
+    tokens = zip(stream["segment"], pieces, scored or itertools.repeat(False), strict=False)
+    for segment, group in itertools.groupby(enumerate(tokens), key=lambda token: token[1][0]):
+        for place, (_, piece, has_loss) in group:
+            if segment and piece is not None:
+                special = pieces is stream["pieces"] and stream["special"][place]
+                shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in piece)  # No escape reaches the terminal.
+                text.append(shown, "bold magenta" if special else "green" if has_loss else "cyan")
+        text.append("\n" * bool(segment))
+    return text
+
+
+def _picture(queries: dict[str, Any], keys: dict[str, Any]) -> str:
+    query, key = (Visibility(*(np.array([side[name]]) for name in Visibility._fields[:4])) for side in (queries, keys))
+    mask = attention_mask(query, key)[0]
+    down, across = (np.linspace(0, n - 1, min(n, size)).round().astype(int) for n, size in zip(mask.shape, (_PICTURE_SIZE // 2, _PICTURE_SIZE), strict=True))
+    return "\n".join("".join("#" if seen else "." for seen in line) for line in mask[down][:, across])

@@ -1,0 +1,19 @@
+"""Train one model. The same line again resumes it."""
+
+import argparse
+from pathlib import Path
+
+from t5x_like.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    parser.add_argument("--out", required=True, type=Path, metavar="RUN", help="the run's folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    from t5x_like.runtime.config import load_config
+    from t5x_like.training.loop import train
+
+    result = train(load_config(args.config, args.overrides), args.out)
+    options.emit(args, result._asdict(), f"{args.out} has reached step {result.step:,}.")

@@ -1,0 +1,42 @@
+"""The whole pipeline on the documentation that ships with Python."""
+
+import json
+import sysconfig
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from t5x_like.data.prepare import prepare
+from t5x_like.errors import UserError
+from t5x_like.records import write_atomically
+from t5x_like.study.grid import load_grid
+from t5x_like.study.report import report
+from t5x_like.study.sweep import sweep
+
+_LEAST_CHARACTERS = 200
+
+
+def documents() -> Iterator[str]:
+    """The language reference's topics, and the longer docstrings of the standard library's top-level modules."""
+    texts = list(topics.values())
+    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                texts.append(ast.get_docstring(node) or "")
+    flowing = (" ".join(text.split()) for text in texts)
+    return (text for text in dict.fromkeys(flowing) if len(text) >= _LEAST_CHARACTERS)
+
+
+def demo(out: str | Path = "demo") -> Path:
+    """Prepares, sweeps the six cells and reports, all in `out`. Returns the report."""
+    out = Path(out).expanduser()
+    text = out / "python-docs.jsonl"
+    if not text.exists():
+        write_atomically(text, "".join(json.dumps({"text": document}) + "\n" for document in documents()))
+    store = prepare([text], out / "store", vocab_size=1024)
+    outcome = sweep(load_grid("wang2022:demo"), out, {"data.path": str(store.path)})
+    page = report([out])
+    if outcome.failed:
+        raise UserError(f"{len(outcome.failed)} runs failed. {page} says why.")
+    return page

@@ -1,0 +1,36 @@
+"""A report is a function of sweep folders. It needs no store, no checkpoints and no JAX."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from t5x_like.progress import log
+from t5x_like.records import write_atomically
+from t5x_like.study.report import html, latex, markdown, plotting, spreadsheets
+from t5x_like.study.report.document import Document
+from t5x_like.study.report.results import State, collect
+from t5x_like.study.report.sections import SECTIONS, grid
+
+
+def report(folders: Sequence[Path | str], out: Path | None = None) -> Path:
+    """Writes the report of the sweeps in `folders` to `out` (the first of them by default). Returns report.html."""
+    study = collect([Path(folder) for folder in folders])
+    out = Path(folders[0] if out is None else out)
+    if left_out := sum(run.state is not State.FINISHED for run in study.runs):
+        log.warning(f"{left_out} of {len(study.runs)} runs have no result. The report names them.")
+
+    with plotting.style():
+        sections = [section for describe in SECTIONS if (section := describe(study))]
+        document = Document(" and ".join(sweep.label for sweep in study.sweeps), sections)
+        plotting.save(document.figures(), out)
+
+    files = {
+        "results.csv": spreadsheets.results(study),
+        "summary.csv": spreadsheets.summary(study),
+        "curves.csv": spreadsheets.curves(study),
+        "table.tex": latex.render([grid.listing(study, sweep) for sweep in study.sweeps]),
+        "report.md": markdown.render(document),
+        "report.html": html.render(document, out),
+    }
+    for name, text in files.items():
+        write_atomically(out / name, text)
+    return out / "report.html"

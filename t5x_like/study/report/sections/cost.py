@@ -1,0 +1,45 @@
+"""What each cell costs."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from t5x_like.study.report import words
+from t5x_like.study.report.document import Section, Table
+from t5x_like.study.report.results import Cell, Study
+
+_HEADER = ["Cell", "Parameters", "Non-embedding", "Steps", "Tokens", "FLOPs", "Time", "Tokens/s", "FLOP utilisation"]
+
+
+def section(study: Study) -> Section | None:
+    rows = [_row(cell) for cell in study.cells if cell.record]
+    if not rows:
+        return None
+    width = len(_HEADER) - all(row[-1] == "–" for row in rows)  # Utilisation needs a device whose peak is known.
+    last = [run.metrics[-1] for run in study.runs if run.metrics]
+    seconds, flops = (sum(logged[field] for logged in last) for field in ("seconds", "flops"))
+    note = (
+        "Each figure is for one run; time and speed are medians over finished seeds. All runs together have trained "
+        f"for {words.duration(seconds)} and spent {words.scientific(flops)} FLOPs."
+    )
+    return Section("Parameters and cost", [Table(_HEADER[:width], [row[:width] for row in rows], note=note)])
+
+
+def _row(cell: Cell) -> list[str]:
+    def logged(field: str) -> list[float]:
+        return [row[field] for run in cell.finished for row in run.metrics if row.get(field) is not None]
+
+    return [
+        cell.title,
+        words.short(cell.budget["parameters"]),
+        words.short(cell.record["cost"]["non_embedding_parameters"]),
+        f"{cell.record['config']['train']['steps']:,}",
+        words.short(cell.budget["tokens"]),
+        words.scientific(cell.budget["flops"]),
+        _median([run.metrics[-1]["seconds"] for run in cell.finished if run.metrics], words.duration),
+        _median(logged("tokens_per_second"), words.short),
+        _median(logged("flop_utilisation"), "{:.1%}".format),
+    ]
+
+
+def _median(values: Sequence[float], show: Callable[[float], str]) -> str:
+    return show(statistics.median(values)) if values else "–"

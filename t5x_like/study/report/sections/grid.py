@@ -1,0 +1,88 @@
+"""Every cell's scores, with intervals over seeds."""
+
+from typing import TypeAlias
+
+from t5x_like.study.report import words
+from t5x_like.study.report.document import Block, Group, Heading, Paragraph, Section, Table, Value
+from t5x_like.study.report.measures import NATIVE_BITS, Measure
+from t5x_like.study.report.results import Cell, Study, Sweep
+from t5x_like.study.report.sections.headline import BUDGETS
+
+_Column: TypeAlias = dict[Cell, Value]
+
+_INTERVALS = "Means over seeds, ± the 95% t-interval. Bold marks the best mean, which need not be a resolved lead."
+
+
+def section(study: Study) -> Section:
+    blocks: list[Block] = [Paragraph(_method(study))] if study.comparable else []
+    for sweep in study.sweeps:
+        if len(study.sweeps) > 1:
+            blocks.append(Heading(sweep.label))
+        matched = f"Budgets are matched on {BUDGETS.get(sweep.folder.match, sweep.folder.match)}."
+        blocks.append(Paragraph(f"{sweep.folder.description} {matched}"))
+        if _is_matrix(sweep):
+            blocks += [Group([_matrix(sweep, measure) for measure in study.measures]), Paragraph(_INTERVALS)]
+        else:
+            blocks.append(listing(study, sweep))
+    return Section("The grid", blocks)
+
+
+def _method(study: Study) -> str:
+    text = (
+        "Every model reads a prefix of held-out text and is scored on what follows. Bits per byte is how much it is "
+        "surprised by the true continuation (lower is better). Accuracy is how often it picks that continuation from "
+        "among other examples' (higher is better)."
+    )
+    if NATIVE_BITS in study.measures:
+        text += (
+            " With a plain prompt the model gets the prefix alone, as in Wang et al. (2022). In its own format a "
+            "denoising model also gets a sentinel that marks the gap; for other models the two are the same."
+        )
+    return text
+
+
+def listing(study: Study, sweep: Sweep) -> Table:
+    """A row for each cell, whatever the axes."""
+    several_texts = len(study.comparable) > 1
+    columns = [_column(sweep, measure) for measure in study.measures]
+    rows: list[list[Value | str]] = []
+    for cell in sweep.cells:
+        text = [cell.probe[:8] if cell.probe else "–"] if several_texts else []
+        rows.append([cell.label, *text, str(len(cell.finished)), *(column[cell] for column in columns)])
+    header = ["Cell", *["Held-out text"] * several_texts, "Seeds", *(measure.title for measure in study.measures)]
+    note = _INTERVALS + " Scores on different held-out texts are not comparable." * several_texts
+    return Table(header, rows, f"Held-out scores of {sweep.label}", note, text_columns=1 + several_texts)
+
+
+def _is_matrix(sweep: Sweep) -> bool:
+    if any(set(cell.values) != {"architecture", "objective"} for cell in sweep.cells):
+        return False
+    distinct = len({_place(cell) for cell in sweep.cells}) == len(sweep.cells)
+    return distinct and len({cell.probe for cell in sweep.cells} - {None}) == 1
+
+
+def _place(cell: Cell) -> tuple[str, str]:
+    return words.name(cell.values["architecture"]), words.name(cell.values["objective"])
+
+
+def _matrix(sweep: Sweep, measure: Measure) -> Table:
+    entries = {_place(cell): value for cell, value in _column(sweep, measure).items()}
+    architectures, objectives = (list(dict.fromkeys(names)) for names in zip(*entries, strict=True))
+    rows: list[list[Value | str]] = [
+        [architecture, *(entries.get((architecture, objective), "") for objective in objectives)]
+        for architecture in architectures
+    ]
+    return Table(["", *objectives], rows, measure.title)
+
+
+def _column(sweep: Sweep, measure: Measure) -> _Column:
+    """Shading and bold compare a cell only with those of its sweep that were scored on the same text."""
+    scores = {cell: cell.estimate(measure) for cell in sweep.cells if cell.finished}
+    column = {cell: Value("–", "no result") for cell in sweep.cells}
+    for cell, (mean, margin) in scores.items():
+        peers = [measure.sign * score.mean for peer, score in scores.items() if peer.probe == cell.probe]
+        best, worst = min(peers), max(peers)
+        shade = (worst - measure.sign * mean) / (worst - best) if worst > best else None
+        detail = "(1 seed)" if margin is None else f"± {measure.show(margin)}"
+        column[cell] = Value(measure.show(mean), detail, best=shade == 1, shade=shade)
+    return column

@@ -1,0 +1,94 @@
+"""What leads, in plain words, and no more firmly than the intervals allow."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from t5x_like.study.report import words
+from t5x_like.study.report.document import Block, Facts, Heading, Paragraph, Section
+from t5x_like.study.report.measures import BITS, NATIVE_BITS
+from t5x_like.study.report.results import Cell, State, Study
+from t5x_like.study.report.standings import Standings, standings
+
+BUDGETS = {"parameters": "parameters", "tokens": "training tokens", "flops": "training FLOPs"}
+_UNEQUAL = 1.1  # Budgets further apart than this ratio are pointed out.
+
+
+def section(study: Study) -> Section:
+    blocks: list[Block] = []
+    groups = study.comparable
+    if not groups:
+        blocks.append(Paragraph("No run has finished, so there is nothing to compare yet.", "lead"))
+    if len(groups) > 1:
+        warning = (
+            f"These runs were scored on {len(groups)} different held-out texts. Scores on different texts are not "
+            "comparable, so each text has its own ranking and curves."
+        )
+        blocks.append(Paragraph(warning, "warning"))
+    for probe, cells in groups.items():
+        if len(groups) > 1:
+            blocks.append(Heading(f"Held-out {words.probe_name(probe)}"))
+        result = standings(cells, BITS)
+        absent = sum(cell.probe is None for cell in study.cells)
+        details = [_evidence(result), *_own_format(study, cells, result), *_unequal_budgets(cells)]
+        blocks += [Paragraph(_verdict(result, absent), "lead"), Paragraph(" ".join(details))]
+    return Section("Summary", [*blocks, _facts(study)])
+
+
+def _verdict(result: Standings, absent: int) -> str:
+    leader = result.leader.title
+    if not result.gaps:
+        return f"{leader} is the only cell with a result, so there is nothing to compare it with."
+    if result.resolved:
+        among = f" of the {len(result.gaps) + 1} cells with a result" if absent else ""
+        return f"{leader} predicts held-out text best{among}, and the seeds resolve its lead."
+    if not result.testable:
+        return f"No winner can be named from one seed. So far {leader} has the best score."
+    rivals = words.series([cell.title for cell in result.contenders], most=2)
+    return f"No clear winner: {leader} has the best mean, but these runs do not separate it from {rivals}."
+
+
+def _evidence(result: Standings) -> str:
+    score, seeds = result.leader.estimate(BITS), words.count(len(result.leader.finished), "seed")
+    text = f"Given a plain prompt, it needs {BITS.show(score.mean)} bits for each byte of the continuation ({seeds})."
+    if not result.gaps:
+        return text
+    second, behind = next(iter(result.gaps.items()))
+    text += f" Next is {second.title}, at {BITS.show(second.estimate(BITS).mean)}"
+    if behind is None or behind.margin is None:
+        return f"{text}. A difference can be tested once both cells have finished the same two seeds or more."
+    low, high = BITS.show(behind.mean - behind.margin), BITS.show(behind.mean + behind.margin)
+    return f"{text}; the 95% interval of the gap, over seeds and examples, is {low} to {high}."
+
+
+def _own_format(study: Study, cells: Sequence[Cell], plain: Standings) -> Iterator[str]:
+    if NATIVE_BITS not in study.measures or not plain.gaps:
+        return
+    own = standings(cells, NATIVE_BITS)
+    who = "the same cell is ahead" if own.leader is plain.leader else f"{own.leader.title} is ahead instead"
+    score = BITS.show(own.leader.estimate(NATIVE_BITS).mean)
+    firmness = "resolved" if own.resolved else "not resolved"
+    yield f"When denoising models are prompted in their own format, {who} ({score}), and that lead is {firmness}."
+
+
+def _unequal_budgets(cells: Sequence[Cell]) -> Iterator[str]:
+    spent = {name: [cell.budget[key] for cell in cells] for key, name in BUDGETS.items()}
+    unequal = [f"{max(sizes) / min(sizes):.1f}× in {name}" for name, sizes in spent.items() if _apart(sizes)]
+    if unequal:
+        yield f"The cells differ by up to {words.series(unequal)}."
+
+
+def _apart(sizes: Sequence[float]) -> bool:
+    return max(sizes) > _UNEQUAL * min(sizes) > 0
+
+
+def _facts(study: Study) -> Facts:
+    def span(key: str, show: Callable[[float], str]) -> str:
+        sizes = [cell.budget[key] for cell in study.cells if cell.record]
+        return " – ".join(dict.fromkeys([show(min(sizes)), show(max(sizes))]))
+
+    finished = sum(run.state is State.FINISHED for run in study.runs)
+    items = {"Cells": str(len(study.cells)), "Runs finished": f"{finished} of {len(study.runs)}"}
+    if any(cell.record for cell in study.cells):
+        items["Parameters"] = span("parameters", words.short)
+        items["Tokens a run"] = span("tokens", words.short)
+        items["FLOPs a run"] = span("flops", words.scientific)
+    return Facts(items)

@@ -1,0 +1,47 @@
+"""Which cell leads, and whether the lead can be trusted."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from t5x_like.study.report.measures import Measure
+from t5x_like.study.report.results import Cell
+from t5x_like.study.statistics import Estimate, crossed_estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class Standings:
+    leader: Cell
+    gaps: dict[Cell, Estimate | None]  # How far behind each other cell is, best first.
+
+    @property
+    def contenders(self) -> list[Cell]:
+        """The cells that might be as good as the leader."""
+        return [cell for cell, behind in self.gaps.items() if behind is None or not behind.above_zero]
+
+    @property
+    def resolved(self) -> bool:
+        """The leader must beat every rival, so more rivals make a false winner rarer: no correction is needed."""
+        return bool(self.gaps) and not self.contenders
+
+    @property
+    def testable(self) -> bool:
+        return any(behind is not None and behind.margin is not None for behind in self.gaps.values())
+
+
+def ranked(cells: Sequence[Cell], measure: Measure) -> list[Cell]:
+    return sorted(cells, key=lambda cell: measure.sign * cell.estimate(measure).mean)
+
+
+def standings(cells: Sequence[Cell], measure: Measure) -> Standings:
+    """`cells` were scored on the same held-out text."""
+    leader, *rivals = ranked(cells, measure)
+    return Standings(leader, {cell: gap(leader, cell, measure) for cell in rivals})
+
+
+def gap(ahead: Cell, behind: Cell, measure: Measure) -> Estimate | None:
+    """How much better `ahead` is, paired by seed and by example. None if the two finished no seed in common."""
+    first, second = ({run.entry.seed: run.scores[measure] for run in cell.finished} for cell in (ahead, behind))
+    differences = [second[seed].per_example - first[seed].per_example for seed in first if seed in second]
+    return crossed_estimate(measure.sign * np.array(differences)) if differences else None

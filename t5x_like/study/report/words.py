@@ -1,0 +1,72 @@
+"""Names and numbers, as a reader wants them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_NAMES = {
+    "causal_decoder": "Causal decoder",
+    "noncausal_decoder": "Non-causal decoder",
+    "encoder_decoder": "Encoder-decoder",
+    "encoder": "Encoder",
+    "lm": "full LM",
+    "prefix_lm": "prefix LM",
+    "span_corruption": "span corruption",
+    "masked_lm": "masked LM",
+}
+# Control characters, surrogates, line separators, and the marks that reorder the text around them.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def visible(text: str) -> str:
+    """One line, with what cannot be seen spelled out."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def plain(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def name(value: Any) -> str:
+    """The name of an architecture or an objective."""
+    return _NAMES.get(plain(value), plain(value))
+
+
+def describe(values: dict[str, Any]) -> str:
+    """A cell's place in its grid."""
+    named = ("architecture", "objective")
+    parts = [name(values[axis]) for axis in named if axis in values]
+    return " · ".join(parts + [f"{axis}={plain(value)}" for axis, value in values.items() if axis not in named])
+
+
+def probe_name(probe: str) -> str:
+    return f"text {probe[:8]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def series(items: Sequence[str], most: int = 3) -> str:
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} others"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def short(number: float) -> str:
+    """Three figures: 1.23M."""
+    number = float(f"{number:.3g}")
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:g}{suffix}"
+    return f"{number:g}"
+
+
+def scientific(number: float) -> str:
+    return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
+def duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.1f} {unit}"

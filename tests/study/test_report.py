@@ -1,0 +1,342 @@
+import csv
+import html.parser
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zlib
+
+import markdown_it
+import numpy as np
+import pytest
+import scipy.stats
+
+from t5x_like.cli.main import main
+from t5x_like.study.report import html as html_page
+from t5x_like.study.report import latex, markdown, report
+from t5x_like.study.report.charts import curve, curve_chart
+from t5x_like.study.report.document import Document, Heading, Paragraph, Section, Table, Token, Tokens
+from t5x_like.study.report.masks import mask_figure
+from t5x_like.study.report.measures import ACCURACY, BITS, Score
+from t5x_like.study.report.results import Cell, Run, State, collect
+from t5x_like.study.report.sections import grid, headline
+from t5x_like.study.report.standings import standings
+from t5x_like.study.sweep_folder import Entry, SweepFolder
+
+EXAMPLES = 64
+HOSTILE = "=cmd|<script>alert(1)</script> **b** [l](u) `c` _i_ $\\nope{$ 5% #1 ~^ &amp;"
+
+
+def stream(pieces, segment, position, rank, horizon):
+    special = [piece.startswith("<") for piece in pieces]
+    return dict(pieces=pieces, special=special, segment=segment, position=position, rank=rank, horizon=horizon)
+
+
+def example(architecture, pieces=("▁한국어", "▁b", "▁c")):
+    """Two packed examples, of three tokens and one, then padding."""
+    pieces, segment, position = [*pieces, "<s>", "<pad>"], [1, 1, 1, 2, 0], [0, 1, 2, 0, 0]
+    horizon = [1, 1, 2, 0, 0] if architecture == "noncausal_decoder" else position
+    source = stream(["▁x", "▁y", "▁z"], [1, 1, 2], [0, 1, 0], [0] * 3, [0] * 3)
+    return {
+        "stream": stream(pieces, segment, position, position, horizon),
+        "source": source if architecture == "encoder_decoder" else None,
+        "labels": [None, "▁c", "</s>", "▁e", None],
+    }
+
+
+def scores(level, rng):
+    size = np.arange(EXAMPLES) % 7 + 30.0
+    bits = size * (level + np.sin(np.arange(EXAMPLES)) / 3 + rng.normal(0, 0.02, EXAMPLES) + rng.normal(0, 0.004))
+    correct = rng.random(EXAMPLES) < 1.3 / level
+    return {
+        "bits_per_byte": bits.sum() / size.sum(),
+        "bits_per_byte_stderr": 0.03,
+        "accuracy": correct.mean(),
+        "accuracy_stderr": 0.06,
+        "per_example": {"bits": bits.tolist(), "bytes": size.tolist(), "correct": correct.tolist()},
+    }
+
+
+def write_run(sweep, entry, level, probe="aaaaaaaa11", steps=(10, 20, 30, 40)):
+    """A run whose bits per byte end near `level`, and 0.5 lower in a denoiser's own format."""
+    rng = np.random.default_rng([entry.seed, zlib.crc32(entry.cell.encode())])
+    config = {"architecture": "causal_decoder", "objective": "lm", "train": {"steps": 40}} | entry.values
+    denoises, size = config["objective"] == "span_corruption", 1 + (config["architecture"] == "encoder_decoder")
+    cost = dict(parameters=size * 10**6, non_embedding_parameters=4000, tokens_per_step=512, flops_per_step=3e9)
+    run = sweep.run(entry)
+    machine = {"versions": {"jax": "0.10.2"}, "device": "cpu", "devices": 1, "mesh": {"data": 1}}
+    run.write("run", {"config": config, "data_fingerprint": "f00d", "cost": cost, **machine})
+    run.write("example", example(config["architecture"]))
+    rows = []
+    for step in steps:
+        now = level + 10 / step - 0.25 + entry.seed / 100
+        row = dict(step=step, loss=2 * now, tokens=512 * step, flops=3e9 * step, seconds=step, tokens_per_second=512)
+        if step % 20 == 0:
+            row |= {"heldout_loss": 2 * now, "bits_per_byte": now}
+            row |= {"native_bits_per_byte": now - 0.5} if denoises else {}
+        rows.append(json.dumps(row) + "\n")
+    run.metrics_file.write_text("".join(rows))
+    if steps[-1] == 40:
+        formats = {"raw": scores(level, rng)} | ({"native": scores(level - 0.5, rng)} if denoises else {})
+        shape = {"examples": EXAMPLES, "choices": 4, "prefix_bytes": 128, "continuation_bytes": 32}
+        run.write("evaluation/continuation", {"step": 40, "probe": probe, "formats": formats, **shape})
+
+
+def write_sweep(path, levels, seeds=(0, 1, 2), axes=("architecture", "objective"), name="grid", **settings):
+    """`levels` maps each cell's axis values to its score, or to None for a cell that has not started."""
+    planned = [
+        (Entry(f"cell{number}", dict(zip(axes, values, strict=True)), seed), level)
+        for number, (values, level) in enumerate(levels.items())
+        for seed in seeds
+    ]
+    sweep = SweepFolder(path, name, "A small grid.", "tokens", tuple(entry for entry, _ in planned))
+    sweep.save()
+    for entry, level in planned:
+        if level is not None:
+            write_run(sweep, entry, level, **settings)
+    return sweep
+
+
+CAUSAL, PREFIX, T5 = (
+    ("causal_decoder", "lm"),
+    ("noncausal_decoder", "prefix_lm"),
+    ("encoder_decoder", "span_corruption"),
+)
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def from_markdown(source):
+    return Page(markdown_it.MarkdownIt().enable(["table", "strikethrough"]).render(source))
+
+
+def both_pages(folder):
+    return Page((folder / "report.html").read_text("utf-8")), from_markdown((folder / "report.md").read_text("utf-8"))
+
+
+def summary(*folders):
+    return " ".join(block.text for block in headline.section(collect(folders)).blocks if hasattr(block, "text"))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A whole sweep, reported by the command in a process of its own."""
+    sweep = write_sweep(tmp_path_factory.mktemp("study"), {PREFIX: 2.2, CAUSAL: 2.0, T5: 2.3})
+    script = "import sys; from t5x_like.cli.main import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", script, "report", sweep.path, "--json"], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout) == {"report": str(sweep.path / "report.html")}
+    return sweep
+
+
+def test_the_page_is_self_contained_and_the_markdown_says_the_same(finished):
+    page, text = both_pages(finished.path)
+    assert "script" not in page.tags
+    assert all(link.startswith(("data:", "#")) for link in page.links)
+    assert len(text.links) == 2 * sum(link.startswith("data:") for link in page.links) == 2 * 11
+    assert all((finished.path / link).read_bytes().startswith((b"%PDF", b"<?xml")) for link in text.links)
+    for phrase in (
+        "Causal decoder · full LM predicts held-out text best, and the seeds resolve its lead.",
+        "Encoder-decoder · span corruption is ahead instead",
+        "2.0× in parameters",
+        "not comparable across objectives",
+        "▁한국어",
+        "0.10.2",
+    ):
+        assert phrase in page.text and phrase in text.text
+
+
+def test_the_tables_hold_the_recorded_scores_and_scipys_interval(finished):
+    recorded = [finished.run(entry).read("evaluation/continuation")["formats"] for entry in finished.entries[6:]]
+    rows = [row for row in read_csv(finished.path / "results.csv") if (row["architecture"], row["objective"]) == T5]
+    raw = [formats["raw"]["bits_per_byte"] for formats in recorded]
+    assert [float(row["bits_per_byte"]) for row in rows] == raw
+    assert [float(row["native_accuracy"]) for row in rows] == [formats["native"]["accuracy"] for formats in recorded]
+    assert [(row["seed"], row["tokens"], row["parameters"]) for row in rows] == [(s, "20480", "2000000") for s in "012"]
+
+    low, high = scipy.stats.ttest_1samp(raw, 0).confidence_interval()
+    cell = read_csv(finished.path / "summary.csv")[2]
+    assert (float(cell["bits_per_byte_low"]), float(cell["bits_per_byte_high"])) == pytest.approx((low, high))
+    shown = f"{np.mean(raw):.3f} ± {(high - low) / 2:.3f}"
+    assert all(shown in page.text for page in both_pages(finished.path))
+    assert len(read_csv(finished.path / "curves.csv")) == 9 * 4
+
+
+def test_the_matrix_puts_each_cell_in_its_place(finished):
+    table = grid.section(collect([finished.path])).blocks[2].blocks[0]
+    assert table.header == ["", "prefix LM", "full LM", "span corruption"]
+    assert [[value.text[:3] for value in row] for row in table.values] == [
+        ["Non", "2.2", "", ""],
+        ["Cau", "", "2.0", ""],
+        ["Enc", "", "", "2.3"],
+    ]
+    assert [[value.best for value in row].count(True) for row in table.values] == [0, 1, 0]
+
+
+def test_a_curve_has_the_mean_and_range_of_the_seeds(finished):
+    cell = collect([finished.path]).cells[1]
+    expected = [[10240, 2.26, 2.25, 2.27], [20480, 2.01, 2.0, 2.02]]
+    np.testing.assert_allclose(curve(cell, "tokens", ["native_bits_per_byte", "bits_per_byte"]), expected)
+
+
+@pytest.mark.parametrize(
+    ("levels", "seeds", "verdict"),
+    [
+        ({CAUSAL: 2.0, PREFIX: 3.0}, [0], "No winner can be named from one seed"),
+        ({CAUSAL: 2.0, PREFIX: 2.0, T5: 3.0}, [0, 1, 2], "No clear winner"),
+        ({CAUSAL: 3.0, PREFIX: 2.0, T5: None}, [0, 1], "prefix LM predicts held-out text best of the 2 cells with a"),
+        ({CAUSAL: 2.0, PREFIX: None}, [0, 1], "the only cell with a result"),
+        ({CAUSAL: None}, [0, 1], "No run has finished"),
+    ],
+)
+def test_the_headline_claims_no_more_than_the_seeds_show(tmp_path, levels, seeds, verdict):
+    write_sweep(tmp_path, levels, seeds)
+    assert verdict in summary(tmp_path)
+
+
+def test_a_rival_with_one_seed_keeps_the_lead_unresolved(tmp_path):
+    sweep = write_sweep(tmp_path, {CAUSAL: 2.0, PREFIX: 3.0, T5: None})
+    write_run(sweep, sweep.entries[-1], 4.0)
+    assert "do not separate it from Encoder-decoder" in summary(tmp_path)
+
+
+def simulated_cells(rng, levels, seeds, measure=BITS):
+    cells = []
+    for level in levels:
+        values = level + rng.normal(size=(seeds, 1)) + rng.normal(0, 0.01, (seeds, 8))
+        runs = [
+            Run(Entry("", {}, seed), State.FINISHED, scores={measure: Score(row.mean(), 0, row)})
+            for seed, row in enumerate(values)
+        ]
+        cells.append(Cell("", "", "", "", "probe", runs))
+    return cells
+
+
+@pytest.mark.parametrize("levels", [(0, 0), (0, 0, 0, 0), (0, 0, 50, 50)])
+def test_false_winners_stay_within_five_in_a_hundred(levels):
+    rng, trials = np.random.default_rng(0), 1000
+    winners = sum(standings(simulated_cells(rng, levels, 3), BITS).resolved for _ in range(trials))
+    assert winners <= scipy.stats.binom.ppf(0.999, trials, 0.05)
+
+
+def test_the_highest_accuracy_leads():
+    cells = simulated_cells(np.random.default_rng(0), (0, 50, 0), 3, ACCURACY)
+    result = standings(cells, ACCURACY)
+    assert result.leader is cells[1] and result.resolved
+
+
+def test_runs_without_a_result_are_named_and_left_out(tmp_path):
+    sweep = write_sweep(tmp_path, {(HOSTILE,): None}, seeds=range(6), axes=["model.layers"], name=HOSTILE)
+    good, failed, unfinished, damaged, diverged, _ = sweep.entries
+    write_run(sweep, good, 2.0)
+    sweep.run(good).write("example", example("causal_decoder", [HOSTILE, "```", "\n"]))
+    sweep.error_file(failed).write_text(f"Out of memory: {HOSTILE}\nTraceback")
+    write_run(sweep, unfinished, 9.0, steps=[10])
+    write_run(sweep, damaged, 9.0)
+    (sweep.run(damaged).path / "evaluation/continuation.json").write_text("{")
+    write_run(sweep, diverged, float("nan"))
+
+    assert report([str(tmp_path)], tmp_path / "out") == tmp_path / "out/report.html"
+
+    rows = read_csv(tmp_path / "out/results.csv")
+    assert [row["status"] for row in rows] == ["finished", "failed", "unfinished", "damaged", "failed", "missing"]
+    assert [bool(row["bits_per_byte"]) for row in rows] == [True] + [False] * 5
+    assert {(row["sweep"], row["model.layers"], row["objective"]) for row in rows} == {(f"'{HOSTILE}",) * 2 + ("lm",)}
+    for page in both_pages(tmp_path / "out"):
+        assert "script" not in page.tags and "Traceback" not in page.text
+        for phrase in (f"Out of memory: {HOSTILE}", "At step 10 of 40", "is damaged", "not finite", "5 of 6 runs"):
+            assert phrase in page.text
+
+
+def test_a_sweep_that_has_not_started_has_a_report(tmp_path):
+    write_sweep(tmp_path, {CAUSAL: None, T5: None})
+    assert "Not started" in report([tmp_path]).read_text("utf-8")
+
+
+def test_sweeps_with_the_same_names_stay_apart(tmp_path):
+    for folder, level in {"old": 3.0, "new": 2.0}.items():
+        write_sweep(tmp_path / folder, {CAUSAL: level})
+    assert "new / Causal decoder · full LM predicts" in summary(tmp_path / "old", tmp_path / "new", tmp_path / "new")
+
+
+def test_scores_on_different_texts_are_never_compared(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    write_sweep(first, {CAUSAL: 3.0})
+    sweep = write_sweep(second, {CAUSAL: 2.0}, probe="bbbbbbbb22")
+    write_run(sweep, sweep.entries[-1], 1.0, probe="cccccccc33")
+    text = summary(first, second)
+    assert "3 different held-out texts" in text and text.count("the only cell") == 3
+    assert [len(cell.finished) for cell in collect([first, second]).cells] == [3, 2, 1]
+
+
+def test_thirty_cells_are_listed_and_only_the_best_are_coloured(tmp_path):
+    write_sweep(tmp_path, {(depth,): 5 - depth / 10 for depth in range(30)}, [0], axes=["model.layers"])
+    study = collect([tmp_path])
+    assert [row[0] for row in grid.section(study).blocks[-1].rows] == [f"model.layers={depth}" for depth in range(30)]
+    chart = curve_chart(study.cells, "flops", ["bits_per_byte"], "")
+    assert len(chart.axes[0].lines) == 30
+    legend = [text.get_text() for text in chart.legends[0].get_texts()]
+    assert legend == [*(f"model.layers={depth}" for depth in range(22, 30)), "22 other cells"]
+
+
+def test_masks_show_who_sees_whom():
+    def drawn(architecture):
+        """0 is hidden, 1 is visible, and 2 is visible from a scored row."""
+        panels = {axes.get_title(): axes.images[0].get_array() for axes in mask_figure(example(architecture)).axes}
+        return {title: " ".join("".join(map(str, row)) for row in image) for title, image in panels.items()}
+
+    assert drawn("noncausal_decoder") == {"Self-attention": "11000 22000 22200 00020 00000"}
+    assert drawn("encoder_decoder") == {
+        "Encoder": "110 110 001",
+        "Decoder": "10000 22000 22200 00020 00000",
+        "Cross-attention": "110 220 220 002 000",
+    }
+
+
+@pytest.mark.parametrize("text", [HOSTILE, "- item", "1. item", "# title", "> quote", "---", "a \\| b", "![x](y)"])
+def test_users_text_stays_text(tmp_path, text):
+    blocks = [Heading(text), Paragraph(text), Table([text], [[text]]), Tokens("row", [[Token(text, False, text)]])]
+    document = Document("title", [Section("section", blocks)])
+    for page in (Page(html_page.render(document, tmp_path)), from_markdown(markdown.render(document))):
+        assert page.text.rpartition("section")[2].count(text) == 6
+        assert not page.tags & {"script", "em", "strong", "li", "img", "blockquote", "hr"}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
+def test_the_table_compiles_and_fits_the_page(finished, tmp_path):
+    hostile = Table(["[a]", "*"], [["[b]", "\\input{nothing}"], ["*c", HOSTILE[-24:]], ["[d]", "a\n\nb"]], HOSTILE)
+    (tmp_path / "table.tex").write_text((finished.path / "table.tex").read_text() + latex.render([hostile]))
+    preamble = r"\documentclass{article}\usepackage{booktabs}\setlength{\textwidth}{6.5in}"
+    (tmp_path / "paper.tex").write_text(preamble + r"\begin{document}\input{table}\end{document}")
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-interaction=nonstopmode", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+
+
+def test_latex_escapes_what_it_would_read_as_commands():
+    row = re.search(r"midrule\n\s*(.*)", latex.render([Table(["x"], [["[a]_1 & 5% \\b{$}"]])]))[1]
+    assert row == r"{[}a{]}\_1 \& 5\% \textbackslash{}b\{\$\} \\"
+
+
+def test_a_folder_that_is_no_sweep_is_refused(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "has no sweep.json" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
