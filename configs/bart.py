@@ -13,6 +13,8 @@ def get_config(size: str = "base") -> ConfigDict:
         raise unknown("size", size, SIZES)
     config = config_dict(f"roberta:{size}")
     config.update(architecture="encoder_decoder", objective="span_corruption")
-    config.model.update(layers=SIZES[size], max_positions=1024, token_types=0, output_transform=False, output_bias=False)
+    config.model.update(
+        layers=SIZES[size], max_positions=1024, token_types=0, output_transform=False, output_bias=False
+    )
     config.data.length = 626  # 512 inputs and 114 targets.
     return config

@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     parser.add_argument("--step", type=options.positive, default=1, help="whose batch to show (default: 1)")
     parser.add_argument("--rows", type=options.positive, default=1, help="how many of its rows (default: 1)")
-    parser.add_argument("--picture", type=Path, metavar="FILE", help="also save the first row's masks (.png, .svg, .pdf)")
+    parser.add_argument(
+        "--picture", type=Path, metavar="FILE", help="also save the first row's masks (.png, .svg, .pdf)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,7 +59,9 @@ def _text(stream: dict[str, Any], pieces: list[str | None], scored: list[bool] |
         for place, (_, piece, has_loss) in group:
             if segment and piece is not None:
                 special = pieces is stream["pieces"] and stream["special"][place]
-                shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in piece)  # No escape reaches the terminal.
+                shown = "".join(
+                    c if c.isprintable() else repr(c)[1:-1] for c in piece
+                )  # No escape reaches the terminal.
                 text.append(shown, "bold magenta" if special else "green" if has_loss else "cyan")
         text.append("\n" * bool(segment))
     return text
@@ -66,5 +70,8 @@ def _text(stream: dict[str, Any], pieces: list[str | None], scored: list[bool] |
 def _picture(queries: dict[str, Any], keys: dict[str, Any]) -> str:
     query, key = (Visibility(*(np.array([side[name]]) for name in Visibility._fields[:4])) for side in (queries, keys))
     mask = attention_mask(query, key)[0]
-    down, across = (np.linspace(0, n - 1, min(n, size)).round().astype(int) for n, size in zip(mask.shape, (_PICTURE_SIZE // 2, _PICTURE_SIZE), strict=True))
+    down, across = (
+        np.linspace(0, n - 1, min(n, size)).round().astype(int)
+        for n, size in zip(mask.shape, (_PICTURE_SIZE // 2, _PICTURE_SIZE), strict=True)
+    )
     return "\n".join("".join("#" if seen else "." for seen in line) for line in mask[down][:, across])

@@ -49,6 +49,8 @@ def _table(plan: dict[str, Any]) -> str:
     lines = [f"{'cell':{width}} {'parameters':>15} {'steps':>9} {'rows':>6} {'tokens':>16} {'FLOPs':>9}"]
     for cell in plan["cells"]:
         figures = "{parameters:15,} {steps:9,} {batch_size:6,} {tokens:16,} {flops:9.2e}"
-        lines.append(f"{cell['cell']:{width}} " + (f"refused: {cell['refused']}" if cell["refused"] else figures.format(**cell)))
+        lines.append(
+            f"{cell['cell']:{width}} " + (f"refused: {cell['refused']}" if cell["refused"] else figures.format(**cell))
+        )
     total = f"{plan['runs']} runs (seeds {', '.join(map(str, plan['seeds']))})"
     return "\n".join([*lines, f"{total}: {plan['tokens']:,} tokens and {plan['flops']:.2e} FLOPs in all."])

@@ -77,7 +77,9 @@ class LiveSupply(Supply):
             for example in self._examples(split, seed):
                 pair = [self._cut(example[name], limit) for name, limit in zip(FIELDS, room, strict=True)]
                 if not warned and (warned := sum(map(len, pair)) < sum(map(len, example.values()))):
-                    log.warning(f"Some {split} examples exceed data.input_length or target_length, and lose their ends.")
+                    log.warning(
+                        f"Some {split} examples exceed data.input_length or target_length, and lose their ends."
+                    )
                 sizes = np.maximum([len(ids) for ids in pair], (0, 1))
                 if (used + sizes > room).any():
                     yield row
@@ -118,7 +120,9 @@ def preprocessor(objective: str, length: int, **options: Any) -> Callable[..., t
             sides = list(found)
             if isinstance(found, InPlace):
                 sides = [Ragged(values, found.tokens.lengths) for values in (found.tokens.values, *found[1:])]
-            return [array.astype(np.float32 if array.dtype.kind == "f" else np.int32) for side in sides for array in side]
+            return [
+                array.astype(np.float32 if array.dtype.kind == "f" else np.int32) for side in sides for array in side
+            ]
 
         types = [tf.as_dtype(array.dtype) for array in corrupt(np.zeros((2, raw), np.int32), np.zeros(2))]
 

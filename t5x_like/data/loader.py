@@ -10,8 +10,8 @@ import numpy as np
 
 from t5x_like.batch import Architecture, Batch, Examples, InPlace, RowShape
 from t5x_like.data.config import DataConfig
-from t5x_like.data.supply import Supply, StoredSupply
 from t5x_like.data.layouts import lay_out, row_shape
+from t5x_like.data.supply import StoredSupply, Supply
 from t5x_like.errors import UserError
 from t5x_like.objectives import Lengths, Objective, Random
 

@@ -87,7 +87,9 @@ def document_lengths(field: Field, documents: np.ndarray, limit: int) -> np.ndar
 
 def documents_of(field: Field, documents: np.ndarray, limit: int, eos: int) -> Ragged:
     """A document that is too long loses its last tokens, and keeps its end token."""
-    rows = Ragged(np.zeros((len(documents), limit), np.int32), document_lengths(field, documents, limit) - field.add_eos)
+    rows = Ragged(
+        np.zeros((len(documents), limit), np.int32), document_lengths(field, documents, limit) - field.add_eos
+    )
     valid = rows.valid
     rows.values[valid] = field.tokens[(field.offsets[documents][:, None] + np.arange(limit))[valid]]
     if field.add_eos:

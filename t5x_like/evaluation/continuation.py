@@ -50,7 +50,9 @@ def make_probe(supply: Supply, examples: int, prefix_bytes: int, continuation_by
     pairs = [pair for turn in itertools.zip_longest(*documents) for pair in turn if pair][:examples]
     pairs = pairs[: len(pairs) - len(pairs) % CHOICES]
     if len(pairs) < examples - examples % CHOICES:
-        log.warning(f"The validation text gives {len(pairs)} of the {examples} examples that heldout.examples asks for.")
+        log.warning(
+            f"The validation text gives {len(pairs)} of the {examples} examples that heldout.examples asks for."
+        )
     return Probe(pairs, prefix_bytes, continuation_bytes) if pairs else None
 
 

@@ -121,7 +121,9 @@ def _masked_item(model: Model, context: list[int], ids: list[int], owner: int, w
     gap = len(context) - len(model.frame[1])
     tokens = [*context[:gap], *[mask] * len(ids), *context[gap:]]
     model.check_window(size := len(tokens), what)
-    return _Item([], tokens, list(range(size)), [0] * size, size, list(range(gap, gap + len(ids))), ids, [owner] * len(ids))
+    return _Item(
+        [], tokens, list(range(size)), [0] * size, size, list(range(gap, gap + len(ids))), ids, [owner] * len(ids)
+    )
 
 
 def _bucket(size: int, least: int = 1) -> int:

@@ -27,12 +27,15 @@ def write_tokenizer(model: Pretrained, folder: Path) -> None:
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # A family's own class would rebuild the pipeline its way.
         "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"] + ["token_type_ids"] * (model.module.config.token_types > 1),
+        "model_input_names": ["input_ids", "attention_mask"]
+        + ["token_type_ids"] * (model.module.config.token_types > 1),
         **{f"{role}_token": theirs.id_to_token(token) for role, token in ours.roles.items()},
         **({"model_max_length": window} if (window := model.module.config.max_positions) else {}),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    ours.save(folder / "tokenizer")  # The original too, so that the folder still fits the stores that were made with it.
+    ours.save(
+        folder / "tokenizer"
+    )  # The original too, so that the folder still fits the stores that were made with it.
 
 
 def _framing(tokenizer: tokenizers.Tokenizer, model: Pretrained) -> processors.PostProcessor:
@@ -62,7 +65,9 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> tokenizers.Tokenizer:
         never = 100 * min(scores.values())  # The text "<0x41>" or "<unk>" must not find the piece of that name.
         model = models.Unigram([(name, scores.get(name, never)) for name in names], unknown, byte_fallback)
     elif proto.trainer_spec.model_type == TrainerSpec.BPE:
-        halves = ((name[:i], name[i:]) for name in sorted(scores, key=lambda n: -scores[n]) for i in range(1, len(name)))
+        halves = (
+            (name[:i], name[i:]) for name in sorted(scores, key=lambda n: -scores[n]) for i in range(1, len(name))
+        )
         merges = [(left, right) for left, right in halves if left in scores and right in scores]
         vocabulary = {name: token for token, name in enumerate(names)}
         model = models.BPE(vocabulary, merges, unk_token=names[unknown], fuse_unk=True, byte_fallback=byte_fallback)

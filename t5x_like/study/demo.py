@@ -1,8 +1,8 @@
 """The whole pipeline on the documentation that ships with Python."""
 
+import ast
 import json
 import sysconfig
-import ast
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics

@@ -86,9 +86,13 @@ def cell_name(values: Mapping[str, Any]) -> str:
     plain = ("architecture", "objective")
     parts = [str(value) if field in plain else f"{field.split('.')[-1]}={value}" for field, value in values.items()]
     name = "-".join(parts) or "base"
-    if re.fullmatch(r"[a-z0-9][a-z0-9_.=+-]{0,119}", name.replace("True", "t").replace("False", "f").replace("None", "n")):
+    if re.fullmatch(
+        r"[a-z0-9][a-z0-9_.=+-]{0,119}", name.replace("True", "t").replace("False", "f").replace("None", "n")
+    ):
         return name
-    return re.sub(r"[^A-Za-z0-9_=-]+", "_", name)[:100].lstrip("-") + "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    return (
+        re.sub(r"[^A-Za-z0-9_=-]+", "_", name)[:100].lstrip("-") + "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    )
 
 
 def expand(grid: Grid, overrides: Mapping[str, Any]) -> list[Cell]:
@@ -97,7 +101,9 @@ def expand(grid: Grid, overrides: Mapping[str, Any]) -> list[Cell]:
         raise unknown("budget to match", grid.match, MATCHES)
     all_values = grid.cell_values()
     if fixed := [field for field in overrides if field in all_values[0] or field == "seed"]:
-        raise UserError(f"The grid varies {fixed[0]}, so --config.{fixed[0]} cannot fix it. Edit the grid, or use --seeds.")
+        raise UserError(
+            f"The grid varies {fixed[0]}, so --config.{fixed[0]} cannot fix it. Edit the grid, or use --seeds."
+        )
     if len({cell_name(values) for values in all_values}) < len(all_values):
         raise UserError("The grid lists a cell twice. Remove the repeated value.")
     base, supply_of = {**grid.overrides, **overrides}, functools.cache(_supply)

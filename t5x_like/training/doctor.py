@@ -23,7 +23,9 @@ def doctor() -> dict[str, Any]:
     dtype = ModelConfig().compute_dtype
     peak, source = peak_flops(dtype)
     errors = {"attention": _attention_error(dtype), "loss": _loss_error()}
-    kernels = {name: {"back_end": "reference", "error": e, "ok": e < _TOLERANCE[dtype.name]} for name, e in errors.items()}
+    kernels = {
+        name: {"back_end": "reference", "error": e, "ok": e < _TOLERANCE[dtype.name]} for name, e in errors.items()
+    }
     return {
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,

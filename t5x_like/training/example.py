@@ -19,7 +19,9 @@ def rows_of_step(job: Job, step: int, count: int = 1, rows_spent: int = 0) -> li
 def _describe(batch: Batch, row: int, tokenizer: Tokenizer) -> dict[str, Any]:
     def stream(found: Stream) -> dict[str, list[Any]]:
         tokens = found.tokens[row].tolist()
-        integers = {name: values[row].tolist() for name, values in found.visibility._asdict().items() if name != "branch"}
+        integers = {
+            name: values[row].tolist() for name, values in found.visibility._asdict().items() if name != "branch"
+        }
         pieces, special = list(map(tokenizer.piece, tokens)), list(map(tokenizer.is_special, tokens))
         return {"tokens": tokens, "pieces": pieces, "special": special, **integers}
 

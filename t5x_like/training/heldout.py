@@ -51,4 +51,6 @@ class Heldout:
         assert self.probe
         loader = self._job.loader
         model = Model.trained_here(self._job.model, params, loader.supply.tokenizer, self._mesh)
-        return continuation.evaluate(model, self.probe, None if loader.supply.has_inputs else loader.objective, accuracy)
+        return continuation.evaluate(
+            model, self.probe, None if loader.supply.has_inputs else loader.objective, accuracy
+        )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from t5x_like.data.supply import Supply
 from t5x_like.data.loader import Loader, open_supply
+from t5x_like.data.supply import Supply
 from t5x_like.data.user_code import load_module
 from t5x_like.errors import UserError
 from t5x_like.inference.loading import describe

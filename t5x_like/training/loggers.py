@@ -55,7 +55,9 @@ def open_loggers(run: RunFolder, config: Config, resumed_from: int) -> Iterator[
     run.rewind_metrics(resumed_from)
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(run.metrics_file.open("a", encoding="utf-8"))
-        opened = (contextlib.contextmanager(_REGISTER[name])(run, config, resumed_from) for name in config.train.loggers)
+        opened = (
+            contextlib.contextmanager(_REGISTER[name])(run, config, resumed_from) for name in config.train.loggers
+        )
         others = [stack.enter_context(logger) for logger in opened]
 
         def write(row: dict[str, Any]) -> None:

@@ -105,7 +105,11 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
                 raise _diverged(run, saver, step, "some weights are not finite")
             if logging:
                 row = {"step": step, **{name: float(value) for name, value in found[step].items()}}
-                row |= {"learning_rate": rate, **speed.read(step), **(heldout.measure(state.params) if measuring else {})}
+                row |= {
+                    "learning_rate": rate,
+                    **speed.read(step),
+                    **(heldout.measure(state.params) if measuring else {}),
+                }
                 write(row)
             advance(len(found), f"loss {found[step]['loss']:.3f}")
             if saving:
