@@ -2,22 +2,42 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from t5x_like.errors import UserError
 from t5x_like.records import read_record, write_record
 from t5x_like.runtime.run_folder import RunFolder
 
 FORMAT_VERSION = 1
+PRETRAIN = "pretrain"
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One seed of one cell."""
+    """One seed of one cell, at one stage. A later stage's own architecture and objective are in its run's config."""
 
     cell: str  # A name that is safe in a path.
-    values: dict[str, Any]  # Config field (dotted) to this cell's value, for each axis of the grid.
+    values: dict[str, Any]  # Config field (dotted) to this cell's value in pretraining, for each axis of the grid.
     seed: int
+    stage: str = PRETRAIN
+
+
+@dataclasses.dataclass(frozen=True)
+class StageRecord:
+    name: str
+    after: str = ""  # The stage whose runs it starts from. Pretraining has none.
+    kind: Literal["pretrain", "adapt", "finetune"] = "pretrain"
+    description: str = ""
+    skipped: str = ""  # Why it did not run. A skipped stage has no entries.
+
+
+@dataclasses.dataclass(frozen=True)
+class RateTrials:
+    """How one cell's learning rate was picked."""
+
+    rates: list[float]
+    scores: list[float | None]  # Held-out loss, on text that no comparison uses. None if that trial failed.
+    picked: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +47,27 @@ class SweepFolder:
     description: str
     match: str  # What the cells' budgets are matched on: tokens, flops or parameters.
     entries: tuple[Entry, ...]
+    stages: tuple[StageRecord, ...] = (StageRecord(PRETRAIN),)  # Each comes later than the one it starts from.
+    suites: tuple[str, ...] = ()  # Their results lie in each run's evaluation/ folder.
+    suites_skipped: str = ""  # Why they were not evaluated.
+    findings: tuple[dict[str, Any], ...] = ()  # The grid's, as it gave them.
 
     @classmethod
     def open(cls, path: Path) -> "SweepFolder":
         if not (path / "sweep.json").is_file():
             raise UserError(f"{path} has no sweep.json. Give a folder that `t5x-like sweep` wrote.")
         record = read_record(path / "sweep.json", FORMAT_VERSION)
-        entries = tuple(Entry(**entry) for entry in record["entries"])
-        return cls(path, record["name"], record["description"], record["match"], entries)
+        return cls(
+            path,
+            record["name"],
+            record["description"],
+            record["match"],
+            tuple(Entry(**entry) for entry in record["entries"]),
+            tuple(StageRecord(**stage) for stage in record.get("stages", ())) or cls.stages,
+            tuple(record.get("suites", ())),
+            record.get("suites_skipped", ""),
+            tuple(record.get("findings", ())),
+        )
 
     def save(self) -> None:
         record = dataclasses.asdict(self)
@@ -42,8 +75,27 @@ class SweepFolder:
         write_record(self.path / "sweep.json", record, FORMAT_VERSION)
 
     def run(self, entry: Entry) -> RunFolder:
-        return RunFolder(self.path / entry.cell / f"seed-{entry.seed}")
+        stage = "" if entry.stage == PRETRAIN else entry.stage
+        return RunFolder(self.path / entry.cell / stage / f"seed-{entry.seed}")
 
     def error_file(self, entry: Entry) -> Path:
         """Exists while the entry's last attempt is one that failed. The first line is the cause."""
-        return self.path / entry.cell / f"seed-{entry.seed}.error.txt"
+        return self.run(entry).path.with_suffix(".error.txt")
+
+    def overlap(self) -> dict[str, Any] | None:
+        """What `evaluation.overlap.overlap` returned for the corpus and the suites' sets, if the check ran."""
+        file = self.path / "overlap.json"
+        return read_record(file, FORMAT_VERSION)["overlap"] if file.is_file() else None
+
+    def rate_trials(self) -> dict[str, RateTrials]:
+        """By cell. Empty unless the grid picks learning rates."""
+        files = {entry.cell: self.path / entry.cell / "rates.json" for entry in self.entries}
+        records = {cell: read_record(file, FORMAT_VERSION) for cell, file in files.items() if file.is_file()}
+        return {cell: RateTrials(found["rates"], found["scores"], found["picked"]) for cell, found in records.items()}
+
+    def save_overlap(self, overlap: dict[str, Any], checked: dict[str, Any]) -> None:
+        """`checked` says what was compared, so that the check is repeated only when that changes."""
+        write_record(self.path / "overlap.json", {"overlap": overlap, "checked": checked}, FORMAT_VERSION)
+
+    def save_rate_trials(self, cell: str, trials: RateTrials) -> None:
+        write_record(self.path / cell / "rates.json", dataclasses.asdict(trials), FORMAT_VERSION)
