@@ -15,7 +15,19 @@ from t5x_like.cli.options import split_overrides
 from t5x_like.errors import UserError
 from t5x_like.progress import console, log
 
-COMMANDS = ("demo", "doctor", "prepare", "inspect", "train", "sweep", "generate", "fill-mask", "report", "export")
+COMMANDS = (
+    "demo",
+    "doctor",
+    "prepare",
+    "inspect",
+    "train",
+    "sweep",
+    "score",
+    "generate",
+    "fill-mask",
+    "report",
+    "export",
+)
 
 
 class _ConsoleHandler(logging.Handler):

@@ -1,0 +1,33 @@
+"""Print the log-probability of each example's targets, given its inputs.
+
+The two are tokenised apart. Inputs get the model's special tokens, and targets get none. See docs/inference.md.
+"""
+
+import argparse
+
+from t5x_like.cli.options import add_model, emit, model_from, positive
+from t5x_like.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add = parser.add_argument
+    add("file", metavar="FILE", help="inputs and targets: JSON Lines, JSON, CSV, TSV or Parquet")
+    add("--inputs-field", default="inputs", metavar="F", help="default: inputs")
+    add("--targets-field", default="targets", metavar="F", help="default: targets")
+    add("--skip", type=positive, default=0, metavar="N", help="resume after the first N examples")
+    add("--batch-tokens", type=positive, metavar="N", help="tokens at a time (default: by device)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from t5x_like.inference.pairs import read_pairs, score_pairs
+
+    pairs, done = read_pairs(args.file, args.inputs_field, args.targets_field), args.skip
+    if done > len(pairs):
+        raise UserError(f"--skip is {done:,}, past the last example ({len(pairs):,}). Lower it.")
+    try:
+        for score in score_pairs(model_from(args), pairs[done:], args.batch_tokens):
+            emit(args, score._asdict(), f"{score.logprob:.4f}")
+            done += 1
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"Interrupted. To go on, add --skip {done}." if done else "") from None
