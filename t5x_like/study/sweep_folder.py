@@ -36,7 +36,7 @@ class RateTrials:
     """How one cell's learning rate was picked."""
 
     rates: list[float]
-    scores: list[float | None]  # Held-out loss, on text that no comparison uses. None if that trial failed.
+    scores: list[float | None]  # Bits per byte of held-out continuations that no comparison uses. None: diverged.
     picked: float
 
 
