@@ -117,9 +117,10 @@ def preprocessor(objective: str, length: int, **options: Any) -> Callable[..., t
         def corrupt(tokens: np.ndarray, seed: np.ndarray) -> list[np.ndarray]:
             random = Random(int(seed.astype(np.uint32).view(np.uint64)[0] >> 1), np.arange(len(tokens)))
             found = chosen(tokens, random, vocabulary)
-            sides = list(found)
             if isinstance(found, InPlace):
                 sides = [Ragged(values, found.tokens.lengths) for values in (found.tokens.values, *found[1:])]
+            else:
+                sides = list(found)
             return [
                 array.astype(np.float32 if array.dtype.kind == "f" else np.int32) for side in sides for array in side
             ]

@@ -126,7 +126,7 @@ class StoredSupply(Supply):
         _, sources, mixture = self._open("validation")
         sizes = [len(fields["targets"]) for fields in sources]
         for start in range(0, sum(sizes), _PLAN_BLOCK):
-            drawn = []
+            drawn: list[tuple[int, int, int]] = []
             for source, where, index in mixture.split(np.arange(start, start + _PLAN_BLOCK)):
                 index = index[index < sizes[source]]  # One epoch.
                 drawn += zip(where, itertools.repeat(source), sampling.shuffled(index, sizes[source], seed=0))

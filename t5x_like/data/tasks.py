@@ -126,7 +126,10 @@ def find_task(name: str, module: str | Path | None = None) -> seqio.Task | seqio
         load_module(module)
     known = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if not known:
-        raise UserError(f"No Task or Mixture is registered. Name the Python file that registers '{name}' (--module).")
+        raise UserError(
+            f"No Task or Mixture is registered. Name the Python file that registers '{name}': "
+            "with --module for `prepare`, and in the config's `imports` for training."
+        )
     if name not in known:
         raise unknown("Task or Mixture", name, known)
     return seqio.get_mixture_or_task(name)
@@ -146,7 +149,7 @@ def task_weights(provider: seqio.Task | seqio.Mixture) -> dict[seqio.Task, float
 
 def task_tokenizer(provider: seqio.Task | seqio.Mixture) -> Tokenizer:
     """The one tokenizer that the inputs and targets of all the Tasks use."""
-    vocabularies = {}
+    vocabularies: dict[int, seqio.Vocabulary] = {}
     for task in provider.tasks if isinstance(provider, seqio.Mixture) else [provider]:
         features = task.output_features
         if "targets" not in features or not set(features) <= set(_FEATURES):

@@ -1,6 +1,6 @@
 """Saving and restoring arrays with Orbax. A checkpoint has two parts, `params` and `opt_state`."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from orbax.checkpoint import v1 as ocp
 
@@ -8,7 +8,7 @@ from t5x_like.errors import UserError
 from t5x_like.runtime.config import CheckpointConfig
 from t5x_like.runtime.run_folder import RunFolder
 
-Writer = ocp.training.Checkpointer
+Writer: TypeAlias = ocp.training.Checkpointer
 
 
 def writer(run: RunFolder, config: CheckpointConfig) -> Writer:

@@ -36,7 +36,7 @@ class Job:
 
     @classmethod
     def of(cls, config: Config, supply: Supply | None = None) -> "Job":
-        """Refuses a config that cannot train. Pass `corpus` if the config's data is already open."""
+        """Refuses a config that cannot train. Pass `supply` if the config's data is already open."""
         for name in config.imports:
             load_module(name)
         objective = get_objective(config.objective, config.objective_args)
