@@ -1,0 +1,165 @@
+"""The findings of Wang et al. 2022 (arXiv 2204.05832 v1), as data. docs/report.md describes the fields.
+
+The measures for small models and the margins of "level" are ours, and were fixed before any run was scored. Scores are
+the paper's, in percent, from its Tables 3, 6 and 8; speed-ups are from its Section 5.
+"""
+
+from typing import Any
+
+CD_FLM, CD_MLM = "causal_decoder-lm", "causal_decoder-span_corruption"
+ND_PLM, ND_MLM = "noncausal_decoder-prefix_lm", "noncausal_decoder-span_corruption"
+ED_PLM, ED_MLM = "encoder_decoder-prefix_lm", "encoder_decoder-span_corruption"
+SUITES = ("eai", "t0")
+
+SCORES = {
+    f"pretrain/{CD_FLM}": {"eai": 44.2, "t0": 42.4},
+    f"pretrain/{ND_PLM}": {"eai": 43.5, "t0": 41.8},
+    f"pretrain/{ED_PLM}": {"eai": 39.9, "t0": 41.7},
+    f"mtf/{CD_FLM}": {"eai": 50.4, "t0": 51.4},
+    f"mtf/{ND_PLM}": {"eai": 48.9, "t0": 54.0},
+    f"mtf/{ED_PLM}": {"eai": 44.2, "t0": 45.8},
+    f"mtf/{CD_MLM}": {"eai": 47.1, "t0": 50.3},
+    f"mtf/{ND_MLM}": {"eai": 51.0, "t0": 55.2},
+    f"mtf/{ED_MLM}": {"eai": 51.3, "t0": 60.6},
+    f"extend_mtf/{CD_FLM}": {"eai": 51.3, "t0": 52.1},
+    f"extend_nd_mtf/{CD_FLM}": {"t0": 52.0},
+    f"adapt_mtf/{CD_FLM}": {"eai": 52.3, "t0": 54.9},
+    "chance": {"t0": 41.7},
+}
+# Before finetuning, the paper scores span corruption only at half of its budget.
+HALF_WAY = {CD_FLM: 42.4, ND_PLM: 42.2, ED_PLM: 39.6, CD_MLM: 37.8, ND_MLM: 37.7, ED_MLM: 34.6}
+LM_AND_MLM = [(CD_FLM, CD_MLM), (ND_PLM, ND_MLM), (ED_PLM, ED_MLM)]
+
+
+def better(first: str, second: str, suite: str, **fields: Any) -> dict[str, Any]:
+    """On the suite's accuracy and, for small models, on the bits per byte of its right answers."""
+    paper = [SCORES.get(model, {}).get(suite) for model in (first, second)]
+    measures = {"metric": f"{suite}/acc", "proxy": f"{suite}/bits_per_byte"}
+    return {"first": first, "second": second, **measures, "paper": [] if None in paper else paper} | fields
+
+
+def level(first: str, second: str, suite: str, **fields: Any) -> dict[str, Any]:
+    return better(first, second, suite, within=1.0, proxy_within=0.02) | fields
+
+
+def zero_shot(first: str, second: str, **fields: Any) -> dict[str, Any]:
+    """Held-out text needs no task data, and its plain prompt is the paper's zero-shot setting."""
+    return better(f"pretrain/{first}", f"pretrain/{second}", "eai", proxy="heldout/bits_per_byte", **fields)
+
+
+def sooner(adapted: str, from_scratch: str, speedup: float) -> dict[str, Any]:
+    measures = {"metric": "speedup/final", "proxy": "speedup/reached"}
+    return {"first": f"adapt/{adapted}", "second": f"pretrain/{from_scratch}", **measures, "paper": [speedup]}
+
+
+FINDINGS = (
+    {
+        "name": "1",
+        "claim": "After pretraining alone, the causal decoder is the best of the three language models, and the "
+        "encoder-decoder the worst.",
+        "comparisons": [zero_shot(CD_FLM, ND_PLM), zero_shot(ND_PLM, ED_PLM)],
+    },
+    {
+        "name": "2",
+        "claim": "Before finetuning, all three language models are within one point of chance on T0-Eval.",
+        "comparisons": [
+            level(f"pretrain/{cell}", "chance", "t0", proxy="t0/probability", proxy_within=1.0)
+            for cell in (CD_FLM, ND_PLM, ED_PLM)
+        ],
+    },
+    {
+        "name": "3",
+        "claim": "Before finetuning, language modelling beats span corruption in each architecture.",
+        "note": "The paper compares them half-way through pretraining; ours are compared at its end.",
+        "comparisons": [zero_shot(lm, mlm, paper=[HALF_WAY[lm], HALF_WAY[mlm]]) for lm, mlm in LM_AND_MLM],
+    },
+    {
+        "name": "4a",
+        "claim": "After multitask finetuning, the encoder-decoder with span corruption is best.",
+        "note": "On EAI-Eval the paper has the non-causal decoder with span corruption close behind it.",
+        "comparisons": [
+            *(better(f"mtf/{ED_MLM}", f"mtf/{cell}", "t0") for cell in (ND_MLM, ND_PLM, CD_FLM, CD_MLM, ED_PLM)),
+            level(f"mtf/{ED_MLM}", f"mtf/{ND_MLM}", "eai"),
+            *(better(f"mtf/{ED_MLM}", f"mtf/{cell}", "eai") for cell in (CD_FLM, ND_PLM, CD_MLM, ED_PLM)),
+        ],
+    },
+    {
+        "name": "4b",
+        "claim": "After finetuning, the non-causal decoder with span corruption beats the remaining four on T0-Eval.",
+        "comparisons": [better(f"mtf/{ND_MLM}", f"mtf/{cell}", "t0") for cell in (ND_PLM, CD_FLM, CD_MLM, ED_PLM)],
+    },
+    {
+        "name": "5a",
+        "claim": "After finetuning, span corruption beats language modelling where the input is bidirectional, and "
+        "loses to it in the causal decoder.",
+        "comparisons": [
+            better(f"mtf/{first}", f"mtf/{second}", suite)
+            for first, second in [(ND_MLM, ND_PLM), (ED_MLM, ED_PLM), (CD_FLM, CD_MLM)]
+            for suite in SUITES
+        ],
+    },
+    {
+        "name": "5b",
+        "claim": "After finetuning, the encoder-decoder with prefix LM is last on T0-Eval, and the causal decoder with "
+        "span corruption next to last.",
+        "comparisons": [
+            better(f"mtf/{CD_MLM}", f"mtf/{ED_PLM}", "t0"),
+            *(better(f"mtf/{cell}", f"mtf/{CD_MLM}", "t0") for cell in (CD_FLM, ND_PLM, ND_MLM, ED_MLM)),
+        ],
+    },
+    {
+        "name": "6",
+        "claim": "Multitask finetuning raises both scores of each language model.",
+        "note": "Bits per byte also falls when a model learns only what an answer looks like.",
+        "comparisons": [
+            better(f"mtf/{cell}", f"pretrain/{cell}", suite) for cell in (CD_FLM, ND_PLM, ED_PLM) for suite in SUITES
+        ],
+    },
+    {
+        "name": "7",
+        "claim": "The ranking after finetuning is already there half-way through pretraining.",
+        "not_covered": "The grid finetunes only the last checkpoint of pretraining.",
+    },
+    {
+        "name": "8",
+        "claim": "A model adapted from the other objective reaches a given loss sooner than one trained from scratch.",
+        "comparisons": [sooner(ND_MLM, CD_FLM, 1.6), sooner(CD_FLM, ND_MLM, 3.3), sooner(CD_FLM, CD_MLM, 9.1)],
+    },
+    {
+        "name": "9",
+        "claim": "Adapting the causal language model to non-causal span corruption before finetuning beats training it "
+        "on. On T0-Eval it draws level with the non-causal decoder and stays behind the encoder-decoder.",
+        "comparisons": [
+            *(better(f"adapt_mtf/{CD_FLM}", f"extend_mtf/{CD_FLM}", suite) for suite in SUITES),
+            level(f"adapt_mtf/{CD_FLM}", f"mtf/{ND_MLM}", "t0"),
+            better(f"mtf/{ED_MLM}", f"adapt_mtf/{CD_FLM}", "t0"),
+        ],
+    },
+    {
+        "name": "10",
+        "claim": "Switching to the non-causal mask only for finetuning changes little on T0-Eval.",
+        "comparisons": [level(f"extend_nd_mtf/{CD_FLM}", f"extend_mtf/{CD_FLM}", "t0")],
+    },
+    {
+        "name": "11",
+        "claim": "Adapting to language modelling before finetuning gives no steady gain.",
+        "not_covered": "The paper takes the adaptation out of the pretraining budget. The grid adds it on top.",
+    },
+    {
+        "name": "12",
+        "claim": "Finetuning with dropout beats finetuning without it.",
+        "note": "The paper's tables give no scores without dropout.",
+        "comparisons": [better(f"mtf/{cell}", f"mtf_no_dropout/{cell}", "t0") for pair in LM_AND_MLM for cell in pair],
+    },
+    {
+        "name": "13",
+        "claim": "An encoder-decoder's decoder, turned into a causal decoder, learns worse than one from scratch.",
+        "not_covered": "No stage takes the decoder out of an encoder-decoder.",
+    },
+    {
+        "name": "14",
+        "claim": "EAI-Eval's prompt beats the average T0 prompt on shared tasks, and LAMBADA explains much of the "
+        "causal decoder's strength on the others.",
+        "not_covered": "A comparison is between two models on a whole suite, not between prompts or sets.",
+    },
+)
