@@ -35,8 +35,11 @@ class Job:
     loader: Loader
 
     @classmethod
-    def of(cls, config: Config, supply: Supply | None = None) -> "Job":
-        """Refuses a config that cannot train. Pass `supply` if the config's data is already open."""
+    def of(cls, config: Config, supply: Supply | None = None, start: "Job | None" = None) -> "Job":
+        """Refuses a config that cannot train. Pass `supply` if the config's data is already open.
+
+        Pass `start` if `init_from` is a run that has yet to be trained: it is that run's job.
+        """
         for name in config.imports:
             load_module(name)
         objective = get_objective(config.objective, config.objective_args)
@@ -44,7 +47,7 @@ class Job:
         loader = Loader(supply, config.data, config.architecture, objective)
         if not supply.has_inputs or config.architecture == "encoder":
             next(loader.batches(rows=1, seed=0))  # An objective that does not suit the data or the layout fails here.
-        model = _inherited(config, supply) if config.init_from else _sized(config, supply)
+        model = _inherited(config, supply, start) if config.init_from else _sized(config, supply)
         longest = max(loader.shape.source, loader.shape.stream)
         if not supply.has_inputs and longest > (model.max_positions or longest):
             raise UserError(
@@ -83,9 +86,9 @@ def _sized(config: Config, supply: Supply) -> ModelConfig:
     return dataclasses.replace(model, vocab_size=rows, relative_per_layer=per_layer)
 
 
-def _inherited(config: Config, supply: Supply) -> ModelConfig:
+def _inherited(config: Config, supply: Supply, start: Job | None) -> ModelConfig:
     """The shape of the model to start from, run as this config says."""
-    source, tokenizer = describe(config.init_from)
+    source, tokenizer = (start.model, start.loader.supply.tokenizer) if start else describe(config.init_from)
     if len(both := {source.architecture, config.architecture}) > 1 and both != _DECODERS:
         raise UserError(
             f"{config.init_from} is a {source.architecture}, and the config's architecture is {config.architecture}. "

@@ -29,6 +29,10 @@ from t5x_like.training.step import Learner, State, all_finite
 EVALUATION = "evaluation/continuation"
 
 
+class Diverged(UserError):
+    """Training became non-finite."""
+
+
 class Result(NamedTuple):
     resumed_from: int
     step: int
@@ -63,6 +67,8 @@ def train(config: Config | Job, out: str | Path) -> Result:
 
 def is_finished(run: RunFolder, job: Job) -> bool:
     """Whether `train` would find nothing to do."""
+    if not job.loader.supply.has_validation:
+        return job.config.train.steps in checkpoints.saved_steps(run)
     if not run.has(EVALUATION) or not checkpoints.saved_steps(run):
         return False
     same_probe = Config.from_dict(run.read("run")["config"]).heldout == job.config.heldout
@@ -120,11 +126,11 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
     return state
 
 
-def _diverged(run: RunFolder, saver: checkpoints.Writer, step: int, cause: str) -> UserError:
+def _diverged(run: RunFolder, saver: checkpoints.Writer, step: int, cause: str) -> Diverged:
     saver.wait()
     saved = checkpoints.saved_steps(run)
     kept = f"The checkpoint of step {saved[-1]:,} is kept." if saved else "Nothing had been saved."
-    return UserError(
+    return Diverged(
         f"Training became non-finite at step {step:,}: {cause}. {kept} Try a lower train.learning_rate, a longer "
         "train.warmup_steps, train.z_loss or train.optimizer.clip_norm."
     )
