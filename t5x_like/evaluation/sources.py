@@ -1,0 +1,200 @@
+"""The rows of a set, by name: from a folder, the Hugging Face hub or TensorFlow Datasets."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.errors
+
+from t5x_like.data.readers import Record, named_format, read_records
+from t5x_like.errors import UserError, unknown
+
+Data = str | Path | None  # A folder of NAME/SPLIT.jsonl files, "tfds", or "hub", which None also means.
+
+_PARQUET = "refs/convert/parquet"  # The hub keeps this branch of each public set, as CONFIG/SPLIT/*.parquet.
+
+
+class MissingSet(UserError):
+    """The source was reached, and lacks the set or split. A suite goes on without it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    hub: str | None = None
+    config: str = "default"
+    prompts: str | None = None  # Its folder in promptsource.
+    tfds: str | None = None  # Only where the fields are those of the hub, but for `renamed`.
+    split: str = "validation"  # The one that is scored.
+    hub_splits: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The hub's names, where they differ.
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From TFDS's fields to the hub's.
+
+
+def _glue(hub: str, config: str) -> Source:
+    path = f"{hub.partition('/')[2]}/{config}"
+    return Source(hub, config, path, path)
+
+
+def _anli(part: str) -> Source:
+    splits = {"train": f"train_{part}", "validation": f"dev_{part}", "test": f"test_{part}"}
+    return Source("facebook/anli", "plain_text", "anli", f"anli/{part}", "validation", splits, {"context": "premise"})
+
+
+_TEST = {"validation": "test"}  # For sets that have no validation split.
+SETS: dict[str, Source] = {
+    **{f"anli_{part}": _anli(part) for part in ("r1", "r2", "r3")},
+    **{f"glue_{name}": _glue("nyu-mll/glue", name) for name in ("mrpc", "qnli", "qqp", "sst2", "stsb", "wnli")},
+    **{
+        f"super_glue_{name}": _glue("aps/super_glue", name)
+        for name in ("boolq", "cb", "copa", "multirc", "rte", "wic", "wsc.fixed")
+    },
+    "arc_challenge": Source("allenai/ai2_arc", "ARC-Challenge", "ai2_arc/ARC-Challenge", split="test"),
+    "arc_easy": Source("allenai/ai2_arc", "ARC-Easy", "ai2_arc/ARC-Easy", split="test"),
+    "gsm8k": Source("openai/gsm8k", "main", tfds="gsm8k", split="test"),
+    "headqa_en": Source("EleutherAI/headqa", "en", "head_qa/en", split="test"),
+    "hellaswag": Source("Rowan/hellaswag", prompts="hellaswag"),
+    "lama_trex": Source("facebook/lama", "trex", "lama/trex", split="test", hub_splits={"test": "train"}),
+    "lambada_openai": Source("EleutherAI/lambada_openai", prompts="craffel/openai_lambada", split="test"),
+    "logiqa": Source("EleutherAI/logiqa", "logiqa", split="test"),
+    "mathqa": Source("regisss/math_qa", prompts="math_qa", split="test"),
+    "nq_open": Source("google-research-datasets/nq_open", "nq_open", "nq_open", "natural_questions_open"),
+    "openbookqa": Source("allenai/openbookqa", "main", "openbookqa/main", split="test"),
+    "piqa": Source("baber/piqa", prompts="piqa", tfds="piqa"),
+    "prost": Source("corypaik/prost", split="test"),
+    "pubmedqa": Source("bigbio/pubmed_qa", "pubmed_qa_labeled_fold0_source", split="test"),
+    "race": Source("EleutherAI/race", "high", split="test"),
+    "sciq": Source("allenai/sciq", prompts="sciq", split="test"),
+    "story_cloze": Source(prompts="story_cloze/2016"),  # Its authors give it out on request only.
+    "trivia_qa": Source("mandarjoshi/trivia_qa", "rc.nocontext"),
+    "web_questions": Source("stanfordnlp/web_questions", prompts="web_questions", tfds="web_questions", split="test"),
+    "winogrande_xl": Source("allenai/winogrande", "winogrande_xl", "winogrande/winogrande_xl"),
+    # Sets to finetune on.
+    "ag_news": Source("fancyzhx/ag_news", prompts="ag_news", hub_splits=_TEST),
+    "cnn_dailymail": Source("abisee/cnn_dailymail", "3.0.0", "cnn_dailymail/3.0.0", "cnn_dailymail"),
+    "common_gen": Source("allenai/common_gen", prompts="common_gen"),
+    "commonsense_qa": Source("tau/commonsense_qa", prompts="commonsense_qa"),
+    "cosmos_qa": Source("allenai/cosmos_qa", prompts="cosmos_qa", tfds="cosmos_qa"),
+    "dbpedia_14": Source("fancyzhx/dbpedia_14", "dbpedia_14", "dbpedia_14", hub_splits=_TEST),
+    "dream": Source("dataset-org/dream", "plain_text", "dream"),
+    "glue_mnli": Source("nyu-mll/glue", "mnli", "glue/mnli", hub_splits={"validation": "validation_matched"}),
+    "imdb": Source("stanfordnlp/imdb", "plain_text", "imdb", hub_splits=_TEST),
+    "paws": Source("google-research-datasets/paws", "labeled_final", "paws/labeled_final", "paws_wiki"),
+    "qasc": Source("allenai/qasc", prompts="qasc"),
+    "quartz": Source("allenai/quartz", prompts="quartz"),
+    "rotten_tomatoes": Source("cornell-movie-review-data/rotten_tomatoes", prompts="rotten_tomatoes"),
+    "samsum": Source("knkarthick/samsum", prompts="samsum"),
+    "social_i_qa": Source("allenai/social_i_qa", prompts="social_i_qa"),
+    "squad": Source("rajpurkar/squad", "plain_text", "squad", "squad/v1.1"),
+    "trec": Source("CogComp/trec", prompts="trec", hub_splits=_TEST),
+    "wiki_qa": Source("microsoft/wiki_qa", prompts="wiki_qa"),
+    "xsum": Source("EdinburghNLP/xsum", prompts="xsum"),
+}
+
+
+def source_of(name: str) -> Source:
+    """Beside the names in SETS there are hub:OWNER/NAME[/CONFIG], tfds:NAME, and the folders of a user's own."""
+    place, _, path = name.partition(":")
+    if place == "hub":
+        parts = path.split("/", 2)
+        return Source("/".join(parts[:2]), parts[2] if parts[2:] else "default", "/".join(parts[1:]))
+    if place == "tfds":
+        return Source(tfds=path, prompts=path)
+    return SETS.get(name) or Source(prompts=name)
+
+
+def tasks_folder(data: Data) -> Path | None:
+    """The folder that holds a folder for each set: `data` itself, or `tasks` inside it. None for the hub and TFDS."""
+    if data in (None, "hub", "tfds"):
+        return None
+    if not (folder := Path(str(data)).expanduser()).is_dir():
+        raise UserError(f"There is no folder at '{data}'. Give one that holds NAME/SPLIT.jsonl, or hub, or tfds.")
+    return folder / "tasks" if (folder / "tasks").is_dir() else folder
+
+
+def known_sets(data: Data) -> set[str]:
+    folder = tasks_folder(data)
+    return {*SETS, *(path.name for path in (folder.iterdir() if folder else []) if path.is_dir())}
+
+
+def read_rows(name: str, split: str | None = None, data: Data = None) -> list[Record]:
+    """Every row of a split, in order; by default, of the one that is scored. Raises MissingSet if there are none."""
+    source, place = source_of(name), name.partition(":")[0]
+    split = split or source.split
+    if place in ("hub", "tfds"):
+        data = place
+    elif name not in (known := known_sets(data)):
+        raise unknown("set", name, known)
+    if data == "tfds":
+        return list(_tfds_rows(name, source, split))
+    folder = tasks_folder(data)
+    files = _folder_files(folder / name, split) if folder else _hub_files(name, source, split)
+    return [row for file in files for row in read_records(file)]
+
+
+def _folder_files(folder: Path, split: str) -> list[Path]:
+    """SPLIT.jsonl or the like, or shards named SPLIT-00000-of-00002.parquet."""
+    tables = sorted(path for path in folder.glob("*") if named_format(path) and path.is_file())
+    whole = [path for path in tables if path.name.partition(".")[0] == split]
+    if len(whole) > 1:
+        raise UserError(f"{folder} has both {whole[0].name} and {whole[1].name}. Keep one.")
+    if files := whole or [path for path in tables if path.name.startswith(f"{split}-")]:
+        return files
+    has = f" It has {', '.join(path.name for path in tables)}: choose with --split." if tables else ""
+    raise MissingSet(f"Found no {split}.jsonl, .csv or .parquet in {folder}.{has or ' Put the set there.'}")
+
+
+def _hub_files(name: str, source: Source, split: str) -> list[Path]:
+    own = f"Put it in a folder as {name}/{split}.jsonl, and give that with --data."
+    if source.hub is None:
+        raise MissingSet(f"{name} is not on the Hugging Face hub. {own}")
+    pattern = f"{source.config}/{source.hub_splits.get(split, split)}/*.parquet"
+    if files := download(source.hub, "dataset", _PARQUET, pattern):
+        return files
+    raise MissingSet(f"The hub has no {pattern} for {source.hub}. Check the names and your access. Or: {own}")
+
+
+def download(repository: str, kind: str, revision: str, pattern: str) -> list[Path]:
+    """Those files of a hub repository that match, kept in Hugging Face's cache. None, if it is absent or private."""
+    errors = huggingface_hub.errors
+    try:
+        home = huggingface_hub.snapshot_download(repository, repo_type=kind, revision=revision, allow_patterns=pattern)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        return []
+    except Exception as error:  # The errors of its HTTP library come through too.
+        raise UserError(
+            f"Cannot fetch {repository} from the Hugging Face hub ({str(error).strip().splitlines()[0][:200]}). "
+            "Check the network, or give a folder of sets and prompts with --data."
+        ) from error
+    return sorted(
+        path for path in Path(str(home)).rglob("*") if fnmatch.fnmatch(str(path.relative_to(str(home))), pattern)
+    )
+
+
+def _tfds_rows(name: str, source: Source, split: str) -> Iterator[Record]:
+    if source.tfds is None:
+        raise MissingSet(f"TFDS lacks {name}, or the fields that its prompts need. Use --data hub, or a folder.")
+    import tensorflow_datasets as tfds
+
+    try:
+        builder = tfds.builder(source.tfds)
+        if not builder.is_prepared():
+            builder.download_and_prepare()
+    except Exception as error:  # A builder is code, which may raise anything.
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UserError(f"TFDS cannot provide {source.tfds} ({cause}). Check the name and the network.") from error
+    if split not in builder.info.splits:
+        raise MissingSet(f"{source.tfds} has no split {split}. Choose from {', '.join(builder.info.splits)}.")
+    for number, row in enumerate(builder.as_dataset(split=split).as_numpy_iterator(), 1):
+        fields = {source.renamed.get(key, key): _plain(value) for key, value in row.items()}
+        yield Record(fields, f"{source.tfds}, {split} row {number}")
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.decode() if isinstance(value, bytes) else value

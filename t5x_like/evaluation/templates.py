@@ -1,0 +1,189 @@
+"""Prompt templates in promptsource's form, `inputs ||| target`, rendered in a Jinja sandbox."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import random
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import jinja2.meta
+import jinja2.sandbox
+import yaml
+
+from t5x_like.data.readers import read_text
+from t5x_like.errors import UserError
+from t5x_like.evaluation import sources
+
+MAX_TEXT = 2**22  # Characters, of a file of templates and of what one renders.
+_MAX_NESTING = 32
+_BORDER = "\ufdd0"  # Stands in for a template's own |||, so that a ||| in a row stays text. Unicode never assigns it.
+_SPACE = "bigscience/promptsource"
+
+
+class Prompted(NamedTuple):
+    """Stripped text. Evaluation scores a space, the answer and the end token, so finetune on `" " + target`."""
+
+    inputs: str
+    target: str
+    choices: tuple[str, ...]  # Empty for a template that has none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    name: str
+    jinja: str
+    answer_choices: str | None = None
+    original_task: bool = True  # Whether it asks what the set was made to ask.
+
+    def render(self, row: Mapping[str, Any], seed: int | str = 0) -> Prompted | None:
+        """None if the template does not apply to the row. `seed`, such as the row's number, fixes its random picks."""
+        try:
+            choices = self._parts(self.answer_choices, row, seed) if self.answer_choices else []
+            parts = self._parts(self.jinja, row, seed, answer_choices=choices)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"Line {error.lineno} of the template '{self.name}' is not Jinja: {error}") from error
+        except Exception as error:  # A template is a program, and may raise anything.
+            fields = [name for name, value in row.items() if value is not None]
+            raise UserError(
+                f"The template '{self.name}' fails on {getattr(row, 'place', 'a row')}: {str(error).rstrip('.')}. "
+                f"The row has {', '.join(map(reprlib.repr, fields[:50]))}. Mend the template or the row."
+            ) from error
+        if len(parts) > 2 or "|||" not in self.jinja:
+            raise UserError(f"The template '{self.name}' must have the form `inputs ||| target`, with one |||.")
+        return Prompted(parts[0], parts[1], tuple(choices)) if len(parts) == 2 and all(parts) else None
+
+    def _parts(self, source: str, row: Mapping[str, Any], seed: int | str, **given: Any) -> list[str]:
+        template, names = _compile(source)
+        found = {name: _field(row, name) for name in names}
+        # Some templates change the lists that they are given.
+        fields = copy.deepcopy({name: value for name, value in found.items() if value is not None})
+        pieces, size = [], 0
+        for piece in template.generate(fields | given, _random=random.Random(f"{seed}/{self.name}")):
+            pieces.append(piece)
+            if (size := size + len(piece)) > MAX_TEXT:
+                raise ValueError(f"it gives over {MAX_TEXT:,} characters")
+        text = "".join(pieces)
+        text.encode()  # JSON can hold half a surrogate pair, and tokenizers cannot.
+        return [part.strip() for part in text.split(_BORDER)]
+
+
+def _field(row: Mapping[str, Any], name: str) -> Any:
+    """A variable's value. An underscore also stands for a hyphen or a space, and `row` is all of them."""
+    spellings = (name, name.replace("_", "-"), name.replace("_", " "))
+    return next((row[key] for key in spellings if key in row), dict(row) if name == "row" else None)
+
+
+class _Sandbox(jinja2.sandbox.SandboxedEnvironment):
+    intercepted_binops = frozenset(["*", "**"])
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [abs(x) if isinstance(x, int | float) else len(x) for x in (left, right)]
+        repeats = not all(isinstance(x, int | float) for x in (left, right))
+        if (repeats and sizes[0] * sizes[1] > MAX_TEXT) or (operator == "**" and max(sizes) > 1024):
+            raise ValueError(f"the result of {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+@jinja2.pass_context
+def _choice(context: jinja2.runtime.Context, items: Sequence[Any]) -> Any:
+    return items[int(context["_random"].random() * len(items))]  # Python keeps only random() the same for ever.
+
+
+def _most_frequent(items: Iterable[Any]) -> list[Any]:
+    counts = collections.Counter(items)
+    return [item for item, count in counts.items() if count == max(counts.values())]
+
+
+@functools.cache
+def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
+    sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
+    sandbox.filters.update(choice=_choice, random=_choice, most_frequent=_most_frequent)
+    sandbox.globals = {
+        "zip": zip,
+        "range": jinja2.sandbox.safe_range,
+        "dict": dict,
+        "namespace": jinja2.utils.Namespace,
+    }
+    tree = sandbox.parse(source.replace("|||", _BORDER))
+    return sandbox.from_string(tree), jinja2.meta.find_undeclared_variables(tree)
+
+
+class _Loader(yaml.BaseLoader):
+    """Builds only text, lists and mappings, whatever the tags ask for. `Yes` thus stays a word."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.depth == _MAX_NESTING:
+            raise yaml.YAMLError(f"it is nested over {_MAX_NESTING} deep")
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+def read_templates(path: str | Path) -> list[Template]:
+    """Those of a YAML file in promptsource's form, by name, or the one that any other file holds."""
+    path, text = Path(path).expanduser(), ""
+    for chunk in read_text(path):
+        if len(text := text + chunk) > MAX_TEXT:
+            raise UserError(f"{path} has over {MAX_TEXT:,} characters, too many for templates. Check the path.")
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        return [Template(path.stem, text)]
+    return list(_parse(text, path))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str, path: Path) -> tuple[Template, ...]:
+    try:
+        entries = yaml.load(text, _Loader)["templates"].items()
+        templates = {(template := _template(key, entry)).name: template for key, entry in entries}
+        if not 0 < len(templates) == len(entries):
+            raise ValueError("it has no template, or two of one name")
+    except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise UserError(
+            f"Cannot read templates from {path}: {cause}. Write `templates:`, and beneath it each name with its "
+            "`jinja:` and, if it has choices, `answer_choices:`."
+        ) from error
+    return tuple(templates[name] for name in sorted(templates))
+
+
+def _template(key: str, entry: dict[str, Any]) -> Template:
+    name, jinja, choices = entry.get("name", key), entry["jinja"], entry.get("answer_choices", "")
+    choices = "|||".join(choices) if isinstance(choices, list) else choices
+    if not all(isinstance(text, str) for text in (name, jinja, choices)):
+        raise ValueError(f"a field of '{key}' is not text (put quotes round one that starts with a brace)")
+    original = entry.get("metadata", {}).get("original_task", "true").lower() == "true"
+    return Template(name, jinja, None if choices in ("", "null", "~") else choices, original)
+
+
+def load_templates(name: str, data: sources.Data = None, prompts: str | Path | None = None) -> list[Template]:
+    """All of a set's promptsource templates, by name. Raises MissingSet if it has none.
+
+    They lie in the folder `prompts`; or else in one of that name inside or beside `data`; or, if `data` is no folder,
+    on the hub. A set's own folder may also hold a templates.yaml.
+    """
+    folder, tasks = sources.source_of(name).prompts, sources.tasks_folder(data)
+    if prompts is not None and not Path(prompts).expanduser().is_dir():
+        raise UserError(f"There is no folder at '{prompts}'. Give promptsource's `templates` folder.")
+    homes = [Path(prompts).expanduser()] if prompts else []
+    if tasks and not prompts:
+        homes = [tasks / "prompts", tasks.absolute().parent / "prompts", tasks.resolve().parent / "prompts"]
+    files = [home / folder / "templates.yaml" for home in homes if folder]
+    if tasks:
+        files.insert(0, tasks / name / "templates.yaml")
+    elif folder and not prompts:
+        files = sources.download(_SPACE, "space", "main", f"*templates/{folder}/templates.yaml")
+    if file := next((file for file in files if file.is_file()), None):
+        return read_templates(file)
+    looked = " or ".join(dict.fromkeys(map(str, files[:3]))) or "promptsource"
+    raise sources.MissingSet(
+        f"Found no templates for {name} in {looked}. Give promptsource's `templates` folder with --prompts, "
+        "or a template of your own with --template."
+    )
