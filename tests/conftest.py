@@ -15,3 +15,37 @@ def shared_data():
     if not SHARED.is_dir():
         pytest.skip("needs the corpus and task data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def english():
+    """Paragraphs of Python's language reference."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    return [text for text in dict.fromkeys(paragraphs) if len(text) > 200][:300]
+
+
+@pytest.fixture(scope="session")
+def text_store(english, tmp_path_factory):
+    """The path of a small store of English, with a trained vocabulary of 512 ids."""
+    from t5x_like.data.store_writer import write_store
+    from t5x_like.data.vocabulary_training import train_tokenizer
+
+    tokenizer = train_tokenizer(english, 512)
+    ids = tokenizer.encode_batch(english)
+    splits = {"train": {"targets": ids[20:]}, "validation": {"targets": ids[:20]}}
+    return write_store(tmp_path_factory.mktemp("text") / "store", tokenizer, {"english": splits}).path
+
+
+@pytest.fixture(scope="session")
+def quick(text_store):
+    """Overrides that make `tiny` smaller still. Runs that keep its shapes share their compilations."""
+    return {
+        "data.path": str(text_store),
+        "mesh": "data=1",
+        **{"model.layers": 1, "model.width": 32, "model.heads": 2, "model.mlp_size": 64, "data.length": 32},
+        **{"train.steps": 6, "train.batch_size": 8, "train.log_every": 1, "train.warmup_steps": 2},
+        **{"heldout.every": 0, "heldout.examples": 8, "heldout.batches": 1},
+        **{"heldout.prefix_bytes": 24, "heldout.continuation_bytes": 8},
+    }

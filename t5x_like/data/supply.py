@@ -149,7 +149,7 @@ def _warn_of_cuts(split: str, sources: list[dict[str, Field]], room: tuple[int, 
 
 
 def weighted_paths(spec: str) -> list[tuple[Path, float]]:
-    if Path(spec).expanduser().exists():  # A folder's own name may hold "," or "=".
+    if spec and Path(spec).expanduser().exists():  # A folder's own name may hold "," or "=".
         return [(Path(spec).expanduser(), 1.0)]
     paths = []
     for part in filter(None, map(str.strip, spec.split(","))):
