@@ -77,7 +77,7 @@ def _best_match(model: Pretrained) -> _Match:
         raise UserError(
             f"None of the transformers classes that we write can express this model. The nearest, "
             f"{match.family.model_class}, has no {' and no '.join(match.obstacles)}. To export a model, train it with "
-            "the options of one family; docs/huggingface.md lists them."
+            "the options of one family; docs/models.md lists them."
         )
     return match
 

@@ -3,10 +3,11 @@ import functools
 import jax
 import numpy as np
 import pytest
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from t5x_like import masks
 from t5x_like.batch import Batch, Stream
-from t5x_like.data.tokenizers import byte_tokenizer
+from t5x_like.data.tokenizers import SentencePieceTokenizer, byte_tokenizer
 from t5x_like.inference.model import Model
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.transformer import Transformer
@@ -33,6 +34,15 @@ def _random_model(architecture, mesh="data=1", tokenizer=None, **fields):
 def random_model():
     """Makes a small model whose output depends strongly on its input. The mesh does not change its weights."""
     return _random_model
+
+
+@pytest.fixture(scope="session")
+def mask_tokenizer():
+    """Bytes, with the special tokens that an encoder needs."""
+    proto = ModelProto.FromString(byte_tokenizer().model)
+    for name in ("<mask>", "<cls>", "<sep>"):
+        proto.pieces.add(piece=name, type=ModelProto.SentencePiece.CONTROL)
+    return SentencePieceTokenizer(proto.SerializeToString())
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,4 +1,4 @@
-"""Generation and filling with public checkpoints, beside transformers."""
+"""Scoring, generation and filling with public checkpoints, beside transformers."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import pytest
 from t5x_like.inference.fill_mask import fill_mask
 from t5x_like.inference.generation import generate, generate_tokens
 from t5x_like.inference.loading import load
+from t5x_like.inference.scoring import score
 
 pytestmark = pytest.mark.oracle
 
@@ -31,8 +32,8 @@ SENTENCE_ENDS = {"eos_token_id": [13, 11]}  # "." and ",", so that beams finish 
 
 @functools.lru_cache(maxsize=1)
 def both(name):
-    import transformers
-
+    pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
     kind = transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name or "bart" in name else kind
     theirs = kind.from_pretrained(name, dtype="float32").eval()
@@ -68,6 +69,20 @@ def test_outputs_are_equal_token_for_token(name, options, settings):
     assert generate_tokens(ours, [ours.framed(ours.tokenizer.encode(p)) for p in PROMPTS[name]], **options) == expected
     if name != BART:
         assert generate(ours, PROMPTS[name], **options) == tokenizer.batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", [T5, GPT2])
+def test_scores_are_equal(name):
+    import torch
+
+    ours, theirs, tokenizer = both(name)
+    pairs = [*zip(PROMPTS[name], [" Das Haus ist alt.", " The lighthouse is open.", " unacceptable", "!"], strict=True)]
+    expected = []
+    for inputs, targets in pairs:
+        before, ids = tokenizer(inputs).input_ids, tokenizer(targets, add_special_tokens=False).input_ids
+        read, labels = (before, ids) if name == T5 else (before + ids, [-100] * len(before) + ids)
+        expected.append(-len(ids) * theirs(torch.tensor([read]), labels=torch.tensor([labels])).loss.item())
+    np.testing.assert_allclose(score(ours, pairs), expected, rtol=1e-5, atol=1e-4)
 
 
 def test_a_stop_string_inside_a_token_ends_the_loop():

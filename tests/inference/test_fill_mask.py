@@ -2,21 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from t5x_like.cli import fill_mask as command
 from t5x_like.cli.main import main
-from t5x_like.data.tokenizers import SentencePieceTokenizer, byte_tokenizer
 from t5x_like.errors import UserError
 from t5x_like.inference.fill_mask import fill_mask
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    proto = ModelProto.FromString(byte_tokenizer().model)
-    for name in ("<mask>", "<cls>", "<sep>"):
-        proto.pieces.add(piece=name, type=ModelProto.SentencePiece.CONTROL)
-    return SentencePieceTokenizer(proto.SerializeToString())
 
 
 def assert_likeliest(candidates, scores):
@@ -26,18 +16,20 @@ def assert_likeliest(candidates, scores):
 
 
 @pytest.mark.parametrize("mesh", ["data=1", pytest.param("data=2,fsdp=2,tensor=2", marks=pytest.mark.slow)])
-def test_an_encoder_fills_every_mask_in_place(random_model, uncached, tokenizer, mesh):
-    scores = uncached(random_model("encoder", tokenizer=tokenizer), tokenizer.encode("<cls>a <mask> b<mask><sep>"))
-    first, second = fill_mask(random_model("encoder", mesh, tokenizer), "a [MASK] b<extra_id_0>", top=3)
+def test_an_encoder_fills_every_mask_in_place(random_model, uncached, mask_tokenizer, mesh):
+    scores = uncached(
+        random_model("encoder", tokenizer=mask_tokenizer), mask_tokenizer.encode("<cls>a <mask> b<mask><sep>")
+    )
+    first, second = fill_mask(random_model("encoder", mesh, mask_tokenizer), "a [MASK] b<extra_id_0>", top=3)
     assert_likeliest(first, np.array(scores)[3])
     assert_likeliest(second, np.array(scores)[6])
 
 
-def test_a_mask_token_is_filled_as_the_decoder_rewrites_the_text(random_model, uncached, tokenizer):
-    model = random_model("encoder_decoder", tokenizer=tokenizer)
+def test_a_mask_token_is_filled_as_the_decoder_rewrites_the_text(random_model, uncached, mask_tokenizer):
+    model = random_model("encoder_decoder", tokenizer=mask_tokenizer)
     first, second = fill_mask(model, "a<mask>b<mask>c", top=3)
-    inputs = tokenizer.encode("a<mask>b<mask>c</s>")
-    scores = uncached(model, inputs, tokenizer.encode(f"a{first[0].text}b"))
+    inputs = mask_tokenizer.encode("a<mask>b<mask>c</s>")
+    scores = uncached(model, inputs, mask_tokenizer.encode(f"a{first[0].text}b"))
     assert_likeliest(first, scores[1])
     assert_likeliest(second, scores[3])
 
@@ -71,8 +63,8 @@ def test_mistakes_are_named(random_model, architecture, text, message):
         fill_mask(random_model(architecture, max_positions=64), text)
 
 
-def test_the_command_prints_a_line_for_each_mask(random_model, tokenizer, monkeypatch, capsys):
-    model = random_model("encoder", "data=1", tokenizer)
+def test_the_command_prints_a_line_for_each_mask(random_model, mask_tokenizer, monkeypatch, capsys):
+    model = random_model("encoder", "data=1", mask_tokenizer)
     monkeypatch.setattr(command, "model_from", lambda _: model)
     assert main(["fill-mask", "MODEL", "a<mask>b<mask>", "--top", "3", "--json"]) == 0
     printed = [json.loads(line)["candidates"] for line in capsys.readouterr().out.splitlines()]
