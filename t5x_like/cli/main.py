@@ -22,6 +22,7 @@ COMMANDS = (
     "inspect",
     "train",
     "sweep",
+    "eval",
     "score",
     "generate",
     "fill-mask",

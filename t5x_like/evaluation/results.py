@@ -3,6 +3,7 @@
 A score is the mean over a prompt's examples, then the median over a set's prompts, then the mean over a suite's sets.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from t5x_like.errors import UserError
+from t5x_like.evaluation.suites import SUITES
 from t5x_like.runtime.run_folder import RunFolder
 
 # One prompt's examples, as arrays of one length. `id` is the row's number in its split, so it pairs examples across
@@ -130,6 +132,19 @@ class Result:
         settings = Settings(**{field.name: record[field.name] for field in dataclasses.fields(Settings)})
         sets = {name: SetResult.from_record(found) for name, found in record["sets"].items()}
         return cls(record["task"], sets, settings, record["step"], tuple(record["missing"]), record["weights"])
+
+
+def summary(results: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
+    """{task: {metric: value}}. A suite is followed by its sets, as SUITE:SET, and lists any that are `missing`."""
+    found: dict[str, dict[str, Any]] = {}
+    for name, result in results.items():
+        members = {f"{name}:{member}": Result(member, {member: one}) for member, one in result.sets.items()}
+        for key, one in ({name: result} | (members if name in SUITES else {})).items():
+            counts = sum((collections.Counter(each.counts) for each in one.sets.values()), collections.Counter())
+            about = {"chance": one.chance, "examples": sum(len(each.ids) for each in one.sets.values()), **counts}
+            about["missing"] = list(one.missing) or None
+            found[key] = one.metrics | {field: value for field, value in about.items() if value is not None}
+    return found
 
 
 def aggregate(

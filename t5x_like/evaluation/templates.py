@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import random
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -56,6 +57,12 @@ class Template:
         if len(parts) > 2 or "|||" not in self.jinja:
             raise UserError(f"The template '{self.name}' must have the form `inputs ||| target`, with one |||.")
         return Prompted(parts[0], parts[1], tuple(choices)) if len(parts) == 2 and all(parts) else None
+
+    @property
+    def first_field(self) -> str | None:
+        """One that a table must have, by which its header is found."""
+        found = re.search(r"\{\{-?\s*(?!row\b|answer_choices\b)(\w+)", self.jinja)
+        return found and found[1]
 
     def _parts(self, source: str, row: Mapping[str, Any], seed: int | str, **given: Any) -> list[str]:
         template, names = _compile(source)

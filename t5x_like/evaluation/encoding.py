@@ -1,0 +1,184 @@
+"""From examples to token ids that fit a model's window. Models that read alike share the work."""
+
+import array
+import bisect
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.errors import UserError
+from t5x_like.evaluation.formats import Example
+from t5x_like.evaluation.tasks import Task
+from t5x_like.inference.model import Model
+from t5x_like.inference.scoring import Request
+
+USUAL_LENGTH = 1024  # T0's, for models whose positions set no limit.
+_LEAST_LENGTH = 8
+_AT_ONCE = 512  # Examples for one call of the tokenizer.
+
+Ids = Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """All of a model that decides which ids it is given."""
+
+    tokenizer: Tokenizer = dataclasses.field(compare=False)
+    fingerprint: str
+    architecture: str
+    frame: tuple[tuple[int, ...], tuple[int, ...]]
+    start: int
+    length: int
+
+    @classmethod
+    def of(cls, model: Model, max_length: int | None) -> "Reader":
+        length = max_length or model.module.config.max_positions or USUAL_LENGTH
+        model.check_window(length, "A row of max_length")
+        if length < _LEAST_LENGTH:
+            raise UserError(f"max_length is {length}. It must be at least {_LEAST_LENGTH}.")
+        tokenizer, architecture = model.tokenizer, model.module.architecture
+        return cls(tokenizer, tokenizer.fingerprint, architecture, model.frame, model.decoder_start, length)
+
+    def room(self, answer: int) -> int:
+        """The tokens of context that fit beside an answer. A decoder never reads the answer's last token."""
+        beside = {"encoder_decoder": 0, "encoder": answer}.get(self.architecture, answer - 1)
+        return self.length - sum(map(len, self.frame)) - beside
+
+    def framed(self, ids: Ids, room: int) -> Ids:
+        """Compact, since whole suites of these are kept."""
+        return array.array("i", [*self.frame[0], *ids[max(len(ids) - room, 0) :], *self.frame[1]] or [self.start])
+
+
+class Scoring(NamedTuple):
+    """Requests, and for each answer of each example the (request, continuation) places that add up to its score."""
+
+    requests: list[Request]
+    places: list[list[list[tuple[int, int]]]]
+    tails: list[int]  # For each request, how many of its context's last ids come after the answer.
+    counts: dict[str, int]
+
+
+@functools.lru_cache(maxsize=192)  # Both suites, for each architecture.
+def for_scoring(task: Task, reader: Reader, stride: int | None = None) -> Scoring:
+    scoring = Scoring([], [], [], collections.Counter())
+    examples = list(itertools.chain(*task.prompts.values()))
+    vocabulary = reader.tokenizer.vocabulary
+    lead = vocabulary.sentinels[:1] if task.style == "span" else ()
+    end = [vocabulary.eos] if task.style == "t0" and reader.architecture != "encoder" else []
+    for start in range(0, len(examples), _AT_ONCE):
+        part = examples[start : start + _AT_ONCE]
+        for example, pairs in zip(part, _encode(part, reader.tokenizer, task.kind == "document"), strict=True):
+            own = _with_blank(reader, example.after, lead)
+            if example.shots:
+                room = own.room(max(len(ids) for _, ids in pairs) + len(end) + len(lead))
+                if max(len(context) for context, _ in pairs) > room:
+                    fewer = _fit_shots(example, reader.tokenizer, room)
+                    scoring.counts["lost_shots"] += len(example.shots) - len(fewer.shots)
+                    scoring.counts["fewer_shots"] += 1
+                    (pairs,) = _encode([fewer], reader.tokenizer)
+            # An answer of no tokens would be certain, so it becomes the end token.
+            pairs = [(context, [*ids, *end] or [vocabulary.eos]) for context, ids in pairs]
+            if task.kind == "document":
+                windows = [list(_windows(own, [], ids, stride or own.length // 2, True)) for _, ids in pairs]
+            else:
+                windows = [list(_answer_windows(own, context, ids, len(lead))) for context, ids in pairs]
+                scoring.counts["truncated"] += any(len(c) > own.room(len(ids) + len(lead)) for c, ids in pairs)
+            _add(scoring, windows, lead, len(own.frame[1]))
+    return scoring
+
+
+def for_generation(task: Task, reader: Reader, new_tokens: int) -> tuple[list[list[int]], dict[str, int]]:
+    """Each example's input, and counts of what was cut."""
+    room, inputs, counts = reader.room(new_tokens + 1), [], collections.Counter[str]()
+    if room < 1 or new_tokens >= reader.length:
+        raise UserError(f"{new_tokens:,} new tokens leave no room for a prompt in {reader.length:,}. Ask for fewer.")
+    for example in itertools.chain(*task.prompts.values()):
+        fewer = _fit_shots(example, reader.tokenizer, room)
+        ids = reader.tokenizer.encode(_contexts(fewer)[0].rstrip())
+        lost = len(example.shots) - len(fewer.shots)
+        counts.update(lost_shots=lost, fewer_shots=int(lost > 0), truncated=int(len(ids) > room))
+        inputs.append(list(reader.framed(ids, room)))
+    return inputs, counts
+
+
+def _contexts(example: Example) -> list[str]:
+    context = "".join(example.shots) + example.context
+    return [context + filler for filler in example.fillers or [""] * len(example.answers)]
+
+
+def _encode(examples: Sequence[Example], tokenizer: Tokenizer, plain: bool = False) -> list[list[tuple[Ids, Ids]]]:
+    """Each answer's context and own ids, by lm-evaluation-harness's rules.
+
+    The two are tokenised as one text and then parted, so whitespace between them goes to the answer.
+    """
+    if plain:
+        return [[([], ids)] for ids in tokenizer.encode_batch([e.answers[0] for e in examples], specials=False)]
+    texts = [[(c.rstrip(), f"{c} {a}") for c, a in zip(_contexts(e), e.answers, strict=True)] for e in examples]
+    distinct = list(dict.fromkeys(text for pairs in texts for pair in pairs for text in pair))
+    ids = dict(zip(distinct, tokenizer.encode_batch(distinct), strict=True))
+
+    def parted(context: str, whole: str) -> tuple[Ids, Ids]:
+        before, both = ids[context], ids[whole]
+        return before, both[len(before) :] if both[: len(before)] == before else tokenizer.encode(whole[len(context) :])
+
+    return [[parted(*pair) for pair in pairs] for pairs in texts]
+
+
+def _fit_shots(example: Example, tokenizer: Tokenizer, room: int) -> Example:
+    """Drops the fewest whole shots, from the front."""
+
+    def fits(dropped: int) -> bool:
+        contexts = set(_contexts(example._replace(shots=example.shots[dropped:])))
+        return all(len(tokenizer.encode(context.rstrip())) <= room for context in contexts)
+
+    return example._replace(shots=example.shots[bisect.bisect_left(range(len(example.shots)), True, key=fits) :])
+
+
+def _with_blank(reader: Reader, after: str, sentinel: tuple[int, ...]) -> Reader:
+    """Only an encoder, and a model that is shown a sentinel, can read on past the blank."""
+    if not sentinel and not (after and reader.architecture == "encoder"):
+        return reader
+    end = (reader.tokenizer.vocabulary.eos,) if sentinel else reader.frame[1]
+    return dataclasses.replace(reader, frame=(reader.frame[0], (*sentinel, *reader.tokenizer.encode(after), *end)))
+
+
+def _answer_windows(reader: Reader, context: Ids, ids: Ids, lead: int) -> Iterator[tuple[Ids, Ids]]:
+    """One window, which keeps the context's end, unless the answer alone is too long for that."""
+    if reader.room(len(ids) + lead) > 0 and len(ids) + lead <= reader.length:
+        yield reader.framed(context, reader.room(len(ids) + lead)), ids
+    else:
+        yield from _windows(dataclasses.replace(reader, length=reader.length - lead), context, ids, reader.length // 2)
+
+
+def _windows(reader: Reader, context: Ids, ids: Ids, stride: int, alike: bool = False) -> Iterator[tuple[Ids, Ids]]:
+    """Scores each token once, `stride` at a time. With `alike`, an encoder-decoder sees no more than a decoder."""
+    sizer = dataclasses.replace(reader, architecture="causal_decoder") if alike else reader
+    if sizer.room(stride) < 0 or stride > reader.length:
+        raise UserError(
+            f"A stride of {stride:,} does not fit in {reader.length:,} tokens. Lower it, or raise max_length."
+        )
+    text = [*context, *ids]
+    for start in range(len(context), len(text), stride):
+        scored = text[start : start + stride]
+        yield reader.framed(text[max(start - reader.length, 0) : start], sizer.room(len(scored))), scored
+
+
+def _add(scoring: Scoring, answers: list[list[tuple[Ids, Ids]]], lead: Ids, tail: int) -> None:
+    """Answers that share a context share a request, and equal answers share a score, so that they tie exactly."""
+    requests: dict[tuple[int, ...], tuple[int, list[Ids]]] = {}
+    places = []
+    for windows in answers:
+        places.append(own := list[tuple[int, int]]())
+        for context, ids in windows:
+            number, continuations = requests.setdefault(tuple(context), (len(scoring.requests), []))
+            if not continuations:
+                scoring.requests.append(Request(context, continuations, lead))
+                scoring.tails.append(tail)
+            if (compact := array.array("i", ids)) not in continuations:
+                continuations.append(compact)
+            own.append((number, continuations.index(compact)))
+    scoring.places.append(places)

@@ -1,0 +1,183 @@
+"""Evaluates a model on tasks and suites, and keeps the results so that no set is scored twice."""
+
+import dataclasses
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from t5x_like.errors import UserError, at_least
+from t5x_like.evaluation import measuring
+from t5x_like.evaluation.results import Result, Settings, read_result, record_name
+from t5x_like.evaluation.sources import Data
+from t5x_like.evaluation.suites import SUITES
+from t5x_like.evaluation.tasks import Library, Task, load_suite, split_style
+from t5x_like.inference.loading import as_run, load
+from t5x_like.inference.model import Model
+from t5x_like.progress import log, progress
+from t5x_like.runtime import checkpoints
+from t5x_like.runtime.mesh import use_mesh
+from t5x_like.runtime.run_folder import RunFolder
+
+_NOTES = {
+    "skipped": "rows that no prompt applies to, and that are left out",
+    "fewer_shots": "prompts that lose whole shots to fit max_length",
+    "truncated": "prompts that lose their first tokens to fit max_length",
+    "unfinished": "outputs that reach max_new_tokens",
+}
+
+
+def evaluate(
+    model: Model | str | Path,
+    tasks: str | Sequence[str],
+    *,
+    data: Data = None,
+    limit: int | None = None,
+    shots: int = 0,
+    seed: int = 0,
+    split: str | None = None,
+    prompts: str | Path | None = None,
+    template: str | Path | None = None,
+    choices: str | None = None,
+    text_field: str | None = None,
+    max_length: int | None = None,
+    max_new_tokens: int | None = None,
+    stride: int | None = None,
+    out: RunFolder | str | Path | None = None,
+    step: int | None = None,
+    mesh: str = "",
+    dtype: str | None = None,
+) -> dict[str, Result]:
+    """The result of each task or suite. docs/evaluation.md describes the names and the options.
+
+    Results are kept in `out`, which for a run is the run itself, and what is already there is not computed again.
+    To keep those of a loaded Model in its run, give the run as `out`, and `step` unless it is the latest.
+    """
+    settings = Settings(limit, shots, seed, split, max_length, max_new_tokens, stride, dtype)
+    at_least(1, settings, "", "limit", "max_length", "max_new_tokens", "stride")
+    at_least(0, settings, "", "shots", "seed")
+    names = list(dict.fromkeys(filter(None, map(str.strip, tasks.split(",") if isinstance(tasks, str) else tasks))))
+    if not names:
+        raise UserError("No task is named. Give a suite, sets or files, as in --tasks t0,piqa.")
+    if (template or choices) and all(name in SUITES or split_style(name)[0] not in ("", "span") for name in names):
+        raise UserError(f"{names[0]} has no use for a template or choices. Name a single set or a file.")
+    if isinstance(model, Model) and (mesh or dtype):
+        raise UserError("A loaded model has its mesh and dtype already. Give them to `load`.")
+
+    shelf = _Shelf.open(model, out, step)
+    library = Library(data, prompts, template, choices, text_field)
+    suites = {name: load_suite(name, library, settings) for name in names}
+    if not isinstance(model, Model):
+        model = load(model, step=shelf.step, mesh=mesh, dtype=dtype)
+    for name, (sets, missing) in suites.items():
+        for member, task in sets.items():
+            measuring.check(model, member, task)
+        if missing:
+            log.warning(f"{name} has {len(sets)} of its {len(SUITES[name])} sets. Missing: {', '.join(missing)}.")
+    weights = _fingerprint(model)
+    return {
+        name: _complete(model, Result(name, {}, settings, shelf.step, missing, weights), sets, shelf)
+        for name, (sets, missing) in suites.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shelf:
+    """Where one model's results are kept, if anywhere."""
+
+    folder: RunFolder | None
+    step: int | None
+    is_final: bool  # Whether the step is the last of training, which names leave out.
+    is_own: bool  # Whether the model was loaded from this very folder.
+
+    @classmethod
+    def open(cls, model: Model | str | Path, out: RunFolder | str | Path | None, step: int | None) -> "_Shelf":
+        run = None if isinstance(model, Model) else as_run(model)
+        folder = run if out is None else out if isinstance(out, RunFolder) else RunFolder(Path(out).expanduser())
+        is_own = bool(run and folder and run.path.resolve() == folder.path.resolve())
+        if folder and folder.has("run") and not is_own:
+            if not isinstance(model, Model):
+                raise UserError(f"{folder.path} is another model's run. Give --out a folder of its own.")
+            run = folder
+        if folder:
+            nearest = next(path for path in (folder.path.absolute() / "evaluation/x").parents if path.exists())
+            if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+                raise UserError(f"Cannot write results in {nearest}. Give another folder with --out.")
+        if run is None:
+            return cls(folder, step, False, False)
+        step = checkpoints.pick_step(run, step)
+        return cls(folder, step, step == run.read("run")["config"]["train"]["steps"], is_own)
+
+    def name(self, result: Result, tasks: dict[str, Task]) -> str:
+        name, first = result.name, next(iter(tasks.values()))
+        if first.own:  # Two files may share a name, and a template may be edited.
+            name = f"{re.sub(r'.*[/:]', '', name.rstrip('/'))[:60].lstrip('.')}-{first.fingerprint[:8]}"
+        return record_name(name, result.settings, None if self.is_final else self.step)
+
+    def read(self, name: str, weights: str) -> Result | None:
+        if not self.folder or (found := read_result(self.folder, name)) is None:
+            return None
+        if found.weights == weights:
+            return found
+        file = f"{self.folder.path / name}.json"
+        if not self.is_own:
+            raise UserError(f"{file} holds the results of other weights. Delete it, or give another folder with --out.")
+        log.warning(f"{file} is not of this checkpoint's weights, and will be replaced.")
+        return None
+
+    def write(self, name: str, result: Result, remove: str | None = None) -> None:
+        if self.folder and jax.process_index() == 0:
+            self.folder.write(name, result.to_record())
+            if remove:
+                shutil.rmtree(self.folder.path / remove, ignore_errors=True)
+
+
+def _complete(model: Model, empty: Result, tasks: dict[str, Task], shelf: _Shelf) -> Result:
+    """Each set is saved as it ends, apart from finished results, so an interruption loses one set at most."""
+    name, sets = shelf.name(empty, tasks), {}
+    stored, unfinished = shelf.read(name, empty.weights), f"{name}.unfinished"
+    with progress(empty.name, len(tasks)) as advance:
+        for number, (member, task) in enumerate(tasks.items(), 1):
+            advance(0, member)
+            earlier = (stored, shelf.read(f"{unfinished}/{number}", empty.weights))
+            kept = [found for result in earlier if result for found in result.sets.values()]
+            if same := [found for found in kept if found.fingerprint == task.fingerprint]:
+                sets[member] = same[0]
+            else:
+                if stored and member in stored.sets:
+                    log.warning(f"The rows or prompts of {member} have changed, so its stored result will be replaced.")
+                sets[member] = measuring.measure(model, task, empty.settings)
+                if number < len(tasks):
+                    shelf.write(f"{unfinished}/{number}", dataclasses.replace(empty, sets={member: sets[member]}))
+            advance()
+    result = dataclasses.replace(empty, sets=sets)
+    for key, note in _NOTES.items():
+        if counts := [f"{member} {found.counts[key]:,}" for member, found in sets.items() if key in found.counts]:
+            log.warning(f"In {result.name}, {note}: {', '.join(counts)}.")
+    if stored and stored.sets == sets:
+        log.info(f"The result of {result.name} was already in {name}.json.")
+    else:
+        if stored and (gone := stored.sets.keys() - sets.keys()) and result.name in SUITES:
+            log.warning(f"{name}.json is replaced by a result without {', '.join(sorted(gone))}.")
+        shelf.write(name, result, remove=unfinished)
+    return result
+
+
+def _fingerprint(model: Model) -> str:
+    """Of a few values of each array. They are copied, never summed, so no mesh changes them."""
+    with use_mesh(model.mesh):
+        samples = jax.device_get(_corners(model.params))
+    digest = hashlib.sha256(f"{model.module.architecture} {model.tokenizer.fingerprint}".encode())
+    for values in jax.tree.leaves(samples):
+        digest.update(np.asarray(values, np.float32).tobytes())
+    return digest.hexdigest()[:16]
+
+
+_corners = jax.jit(
+    lambda params: jax.tree.map(lambda x: x[(slice(4),) * x.ndim], params), out_shardings=jax.sharding.PartitionSpec()
+)

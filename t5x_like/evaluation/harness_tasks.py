@@ -1,0 +1,119 @@
+"""Runs lm-evaluation-harness's own task definitions, on the hub's rows or on those of a data folder."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from t5x_like.data.readers import named_format, read_records
+from t5x_like.errors import UserError, unknown
+from t5x_like.evaluation.harness import HarnessModel
+from t5x_like.inference.model import Model
+from t5x_like.progress import log
+
+if TYPE_CHECKING:
+    from lm_eval.api.task import Task
+    from lm_eval.tasks import TaskManager
+
+
+def run_harness(
+    model: HarnessModel | Model | str | Path,
+    tasks: str | Sequence[str],
+    *,
+    data: str | Path | None = None,
+    include_path: str | Path | None = None,
+    shots: int | None = None,
+    limit: int | None = None,
+    cache: str | Path | None = None,
+) -> dict[str, Any]:
+    """The harness's results, JSON-ready. `tasks` are its tasks, groups and tags, and those of `include_path`.
+
+    `shots` overrides each task's own number, and `limit` takes its first examples. A `cache` lets a run resume.
+    """
+    import lm_eval
+    from lm_eval.utils import handle_non_serializable
+
+    names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
+    if not names:
+        raise UserError("No task is named. Give some of the harness's, as in --tasks piqa,hellaswag.")
+    if shots is not None and shots < 0:
+        raise UserError(f"shots is {shots}. It must be at least 0.")
+    with contextlib.redirect_stdout(sys.stderr):  # The harness prints notes of its own.
+        manager = task_manager(names, include_path)
+        loaded = names if data is None else [task for name in names for task in local_tasks(manager, name, data, shots)]
+        results = lm_eval.simple_evaluate(
+            model if isinstance(model, HarnessModel) else HarnessModel(model),
+            tasks=loaded,
+            task_manager=manager,
+            num_fewshot=shots,
+            limit=limit,
+            use_cache=cache and str(Path(cache).expanduser()),
+            torch_random_seed=None,  # It would import torch.
+        )
+    return json.loads(json.dumps(results, default=handle_non_serializable))
+
+
+def results_table(results: dict[str, Any]) -> str:
+    from lm_eval.utils import make_table
+
+    return make_table(results).rstrip()
+
+
+def task_manager(names: Sequence[str], include_path: str | Path | None = None) -> "TaskManager":
+    """An index of tasks that knows all of `names`."""
+    from lm_eval.tasks import TaskManager
+
+    folders = [Path(include_path).expanduser()] if include_path else []
+    if folders and not folders[0].is_dir():
+        raise UserError(f"{include_path} is not a folder. Give the one that holds your tasks' YAML files.")
+    manager = TaskManager(include_path=folders, include_defaults=False)
+    if set(names) <= set(manager.all_subtasks):  # Reading the harness's own thousands of files takes a while.
+        return manager
+    log.info("Indexing the harness's tasks.")
+    manager = TaskManager(include_path=folders)
+    for name in names:
+        if name not in manager.task_index:
+            error = unknown("harness task", name, manager.all_tasks)
+            raise UserError(str(error).partition("Choose from")[0].strip() + " `lm-eval ls tasks` lists them all.")
+    return manager
+
+
+def local_tasks(manager: "TaskManager", name: str, data: str | Path, shots: int | None = None) -> list["Task"]:
+    """A task, or those of a tag, with the rows of DATA/SET/SPLIT.* in place of the hub's."""
+    import datasets
+    from lm_eval.tasks.manager import TaskFactory
+
+    entry = manager.task_index[name]
+    if name in manager.all_tags:
+        return [task for member in sorted(entry.tags) for task in local_tasks(manager, member, data, shots)]
+    if name in manager.all_groups or "class" in entry.cfg:
+        raise UserError(f"'{name}' is a group or loads its own rows. Name single tasks, or leave out --data.")
+    config = entry.cfg
+    files = _files(name, config, Path(data).expanduser())
+    splits = {role: config.get(f"{role}_split") for role in ("test", "validation", "fewshot", "training")}
+    splits["fewshot"] = (config.get("fewshot_config") or {}).get("split") or splits["fewshot"]
+    needed = [splits["test"] or splits["validation"]]
+    if config.get("num_fewshot") if shots is None else shots:
+        needed.append(splits["fewshot"] or splits["training"] or splits["validation"] or splits["test"])
+    for split in needed:
+        if split not in files:
+            raise UserError(f"The task '{name}' needs the split '{split}', and {data} has only {', '.join(files)}.")
+
+    def rows(**_: Any) -> datasets.DatasetDict:
+        found = {split: datasets.Dataset.from_list(list(map(dict, read_records(files[split])))) for split in needed}
+        # The harness opens every split that the task names, even those that it will not use.
+        return datasets.DatasetDict(dict.fromkeys(filter(None, splits.values()), found[needed[0]].select([])) | found)
+
+    return [TaskFactory().build(entry, overrides={"custom_dataset": rows}, registry=manager.task_index)]
+
+
+def _files(name: str, config: dict[str, Any], data: Path) -> dict[str, Path]:
+    """By split. A set's folder has the name of the task, or of its data set on the hub."""
+    repository, subset = str(config.get("dataset_path")).rpartition("/")[2], config.get("dataset_name")
+    names = dict.fromkeys([name, f"{repository}_{subset}", subset, repository] if subset else [name, repository])
+    for folder in (root / candidate for candidate in names for root in (data, data / "tasks")):
+        if folder.is_dir():
+            return {file.name.partition(".")[0]: file for file in sorted(folder.iterdir()) if named_format(file)}
+    raise UserError(f"{data} has no folder for the task '{name}'. Name one {' or '.join(names)}, or leave out --data.")

@@ -1,0 +1,275 @@
+"""From a task's name to its examples as text: which rows, under which prompts, after which shots."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import random
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from t5x_like.data import documents
+from t5x_like.data.readers import Record, read_records
+from t5x_like.errors import UserError, unknown
+from t5x_like.evaluation import formats, sources
+from t5x_like.evaluation.formats import Example, Format, Kind, Row
+from t5x_like.evaluation.results import Settings
+from t5x_like.evaluation.suites import SUITES
+from t5x_like.evaluation.templates import Template, load_templates, read_templates
+from t5x_like.progress import log, progress
+
+STYLES = ("t0", "eai", "span", "perplexity")  # As in t0:hellaswag.
+
+_Prompt = Callable[[Record, int], Example | None]  # Takes a row and its number.
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """Where sets and prompts come from."""
+
+    data: sources.Data = None
+    prompts: str | Path | None = None
+    template: str | Path | None = None  # A file, or Jinja text. It replaces the prompts of tasks that name no style.
+    choices: str | None = None
+    text_field: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    kind: Kind
+    prompts: dict[str, list[Example]]
+    split: str = ""
+    style: str = ""
+    own: bool = False  # Whether a user's file or template defines it, so that its name says little.
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.kind, self.style, *self.prompts]).encode())
+        for example in itertools.chain(*self.prompts.values()):
+            digest.update(json.dumps(example).encode())
+        return digest.hexdigest()[:16]
+
+
+def split_style(name: str) -> tuple[str, str]:
+    style, colon, rest = name.partition(":")
+    return (style, rest) if colon and style in STYLES else ("", name)
+
+
+def load_suite(name: str, library: Library, settings: Settings) -> tuple[dict[str, Task], tuple[str, ...]]:
+    """The sets that are present, and the names of those that are not. Any other task is a suite of one."""
+    if name not in SUITES:
+        return {split_style(name)[1]: load_task(name, library, settings)}, ()
+    tasks, missing = {}, {}
+    for member in SUITES[name]:
+        try:
+            tasks[member] = load_task(f"{name}:{member}", library, settings)
+        except sources.MissingSet as error:
+            missing[member] = error
+    if not tasks:
+        causes = sorted(map(str, missing.values()), key=lambda cause: "templates" not in cause)
+        raise UserError(f"No set of the suite {name} can be loaded. {causes[0]}")
+    return tasks, tuple(missing)
+
+
+def load_task(task: str, library: Library, settings: Settings) -> Task:
+    """Renders a task once in a process, for as long as its files stay the same."""
+    style, name = split_style(task)
+    known, folder = sources.known_sets(library.data), sources.tasks_folder(library.data)
+    is_set = name in known or name.startswith(("hub:", "tfds:"))
+    if style == "perplexity" and not is_set:
+        return _documents(name, library.text_field, settings)
+    if not is_set and not Path(name).expanduser().is_file():
+        if Path(name).suffix or Path(name).is_dir():
+            raise UserError(f"'{name}' is neither a set nor a file. Check the name, or give a JSONL or CSV file.")
+        raise unknown("task", name, [*known, *(() if style else SUITES)])
+    file = None if is_set else Path(name).expanduser()
+    files = [file] if file else sorted((folder / name).glob("*")) if folder and name in known else None
+    if files == []:
+        raise sources.MissingSet(f"{folder} has no set {name}. Put it there as {name}/SPLIT.jsonl, or use --data hub.")
+    stamp = tuple((path.resolve(), path.stat().st_mtime_ns, path.stat().st_size) for path in files or [])
+    rows = _Rows(name, file, library.data, stamp, library.text_field)
+    settings = Settings(settings.limit, settings.shots, settings.seed, settings.split)  # The rest changes no text.
+    return _render(rows, style, _templates(name, style, file, library), bool(file or library.template), settings)
+
+
+def _templates(name: str, style: str, file: Path | None, library: Library) -> tuple[Template, ...]:
+    """None for a task that needs none."""
+    given = None if style in SUITES else library.template
+    if style == "eai" and name not in formats.EAI:
+        raise UserError(f"{name} is not a set of the suite eai. Leave out 'eai:'.")
+    if style == "perplexity" or (not given and style != "t0" and name in formats.USUAL):
+        return ()
+    if isinstance(given, str) and ("|||" in given or "{{" in given):
+        found = [Template("template", given)]
+    elif given:
+        found = read_templates(given)
+    elif file:
+        beside = (file.with_name(file.name.partition(".")[0] + end) for end in (".yaml", ".yml", ".jinja"))
+        found = next((read_templates(path) for path in beside if path.is_file()), [])
+    else:
+        found = load_templates(name, library.data, library.prompts)
+    if library.choices and style not in SUITES:
+        found = [dataclasses.replace(one, answer_choices=library.choices) for one in found or [_BARE]]
+    found = [one for one in found if one.original_task] or found
+    return tuple([one for one in found if one.answer_choices] or found)
+
+
+_BARE = Template("bare", "{{ inputs }} ||| {{ targets }}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    name: str
+    file: Path | None
+    data: sources.Data
+    stamp: tuple[object, ...]  # Changes when the files do.
+    text_field: str | None
+
+    def read(self, split: str, expect: str | None, unique: str | None) -> dict[int, Record]:
+        """By number."""
+        rows = list(read_records(self.file, expect)) if self.file else sources.read_rows(self.name, split, self.data)
+        if not rows:
+            raise UserError(f"{self.file or f'The {split} split of {self.name}'} has no rows. Give one that has.")
+        if self.name in sources.SETS and any(rows[0].get(key) in (-1, "") for key in ("label", "answer")):
+            raise UserError(f"The {split} split of {self.name} has no labels. Choose another with --split.")
+        first = {row[unique] if unique else number: number for number, row in reversed(list(enumerate(rows)))}
+        return {number: rows[number] for number in sorted(first.values())}
+
+
+@functools.lru_cache(maxsize=64)
+def _render(source: _Rows, style: str, templates: tuple[Template, ...], own: bool, settings: Settings) -> Task:
+    name, own = source.name, own and style not in SUITES
+    split = "" if source.file else settings.split or sources.source_of(name).split
+    fixed = None if templates else (formats.EAI if style == "eai" else formats.USUAL).get(name)
+    expect = source.text_field or (templates[0].first_field if templates else "inputs")
+    rows = source.read(split, expect, fixed and fixed.unique)
+    chosen = sample(list(rows), settings)
+    if style == "perplexity":
+        texts = {number: rows[number].text(source.text_field or "text") for number in chosen}
+        return dataclasses.replace(_as_documents(texts, name), split=split, own=bool(source.text_field))
+
+    prompts: dict[str, _Prompt]
+    if templates:
+        kind: Kind = "choice" if templates[0].answer_choices else "answer"
+        strict = own or name not in sources.SETS
+        prompts = {one.name: functools.partial(_from_template, one, strict) for one in templates}
+    else:
+        fixed = fixed or Format(_bare, "choice" if "choices" in rows[chosen[0]] else "answer")
+        kind, prompts = fixed.kind, {"fixed": functools.partial(_from_format, fixed)}
+    if style == "span" and kind not in ("choice", "open"):
+        raise UserError(f"span: is for answers that are scored, and those of {name} are generated. Leave it out.")
+
+    pool = rows
+    if settings.shots and not source.file:
+        try:
+            pool = source.read("train", expect, fixed and fixed.unique)
+        except sources.MissingSet:
+            log.warning(f"{name} has no train split, so each example's shots are other rows of {split}.")
+    examples = {}
+    with progress(f"Rendering {name}", len(prompts)) as advance:
+        for key, prompt in prompts.items():
+            if found := list(_examples(prompt, {n: rows[n] for n in chosen}, pool, settings, name)):
+                examples[key] = found
+            advance()
+    if not examples:
+        raise UserError(f"No prompt of {name} gives both inputs and a target for any row. Check the template.")
+    used = {example.id for found in examples.values() for example in found}
+    counts = {
+        "skipped": len(chosen) - len(used),
+        "shots_from_own_split": len(used) * (pool is rows and settings.shots > 0),
+    }
+    # promptsource's prompts are scored T0's way, under whichever name they are asked for.
+    return Task(kind, examples, split, style or ("t0" if templates and not strict else ""), own, counts)
+
+
+def _shuffled(count: int, seed: str) -> Iterator[int]:
+    """A permutation, drawn as it is needed. Python keeps only random() the same for ever."""
+    draw, moved = random.Random(seed).random, dict[int, int]()
+    for place in range(count):
+        other = place + int(draw() * (count - place))
+        yield moved.get(other, other)
+        moved[other] = moved.get(place, place)
+
+
+def sample(numbers: Sequence[int], settings: Settings) -> list[int]:
+    """The rows that a limit keeps. Those of a smaller limit are among those of a larger one."""
+    places = itertools.islice(_shuffled(len(numbers), f"limit/{settings.seed}"), settings.limit)
+    return sorted(numbers[place] for place in places)
+
+
+def _examples(
+    prompt: _Prompt, rows: dict[int, Record], pool: dict[int, Record], settings: Settings, name: str
+) -> Iterator[Example]:
+    numbers = list(pool)
+
+    @functools.cache
+    def shot(place: int) -> str | None:
+        example = prompt(pool[numbers[place]], numbers[place])
+        return example and example.solved + "\n\n"
+
+    for number, row in rows.items():
+        if (example := prompt(row, number)) is None:
+            continue
+        drawn = map(shot, _shuffled(len(numbers), f"shots/{settings.seed}/{number}")) if settings.shots else ()
+        itself = example.solved + "\n\n"
+        shots = list(itertools.islice((text for text in drawn if text and text != itself), settings.shots))
+        if len(shots) < settings.shots:
+            raise UserError(f"{name} has {len(shots):,} rows to serve as shots, not {settings.shots:,}. Ask for fewer.")
+        yield example._replace(id=number, shots=tuple(reversed(shots)))  # More shots only add to the front.
+
+
+def _from_template(template: Template, strict: bool, row: Record, number: int) -> Example | None:
+    if (found := template.render(row, number)) is None:
+        return None
+    if not found.choices:
+        return Example(found.inputs, (found.target,))
+    right = tuple(n for n, choice in enumerate(found.choices) if choice == found.target)
+    if strict and (not right or len(found.choices) < 2 or not all(found.choices)):
+        raise UserError(
+            f"For {row.place}, the template '{template.name}' gives the target {found.target[:80]!r} and the choices "
+            f"{[choice[:80] for choice in found.choices[:10]]}. Give two or more, parted by |||, none empty and the "
+            "target among them."
+        )
+    return Example(found.inputs, found.choices, right) if right else None
+
+
+def _from_format(fixed: Format, row: Record, number: int) -> Example | None:
+    try:
+        if example := fixed.example(row):
+            "".join([example.context, *example.answers, *example.fillers]).encode()  # Each must be text.
+    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
+        raise UserError(f"{row.place} does not fit its task ({error}). Mend or remove it.") from error
+    return example
+
+
+def _bare(row: Row) -> Example:
+    """A row that needs no template: `inputs`, `targets` (one or a list) and perhaps a list of `choices`."""
+    if "inputs" not in row or "targets" not in row:
+        raise UserError(
+            f"{getattr(row, 'place', 'A row')} has {', '.join(row)}, not inputs and targets. Say how to prompt with "
+            "them, as in --template '{{ question }} ||| {{ answer }}', or ask for perplexity:FILE."
+        )
+    targets = row["targets"] if isinstance(row["targets"], list) else [row["targets"]]
+    choices = row.get("choices", targets)
+    if not isinstance(choices, list) or not targets or any(x in (None, "") for x in (*choices, *targets)):
+        raise ValueError("a target or choice is empty, or `choices` is not a list")
+    choices, targets = ([str(x).strip() for x in texts] for texts in (choices, targets))
+    if not (right := tuple(n for n, choice in enumerate(choices) if choice in targets)):
+        raise ValueError("its target is not among its choices")
+    return Example(row["inputs"], tuple(choices), right)
+
+
+def _documents(path: str, text_field: str | None, settings: Settings) -> Task:
+    files = documents.find_files(path)
+    count = sum(1 for _ in documents.read_documents(files, text_field))  # Read twice, to hold only the sample.
+    chosen = set(sample(range(count), settings))
+    texts = {n: text for n, text in enumerate(documents.read_documents(files, text_field)) if n in chosen}
+    return _as_documents(texts, path)
+
+
+def _as_documents(texts: dict[int, str], name: str) -> Task:
+    if not (examples := [Example("", (text,), id=number) for number, text in texts.items() if text.strip()]):
+        raise UserError(f"{name} holds no text. Give documents that do.")
+    return Task("document", {"fixed": examples}, "", "perplexity", True, {"skipped": len(texts) - len(examples)})
