@@ -1,0 +1,201 @@
+import json
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from t5x_like import load, load_config, train
+from t5x_like.data.store import Store
+from t5x_like.data.store_writer import write_store
+from t5x_like.data.tokenizers import byte_tokenizer
+from t5x_like.errors import UserError
+from t5x_like.runtime.checkpoints import saved_steps
+from t5x_like.runtime.run_folder import RunFolder
+from t5x_like.training import loggers, provenance
+
+NOISY = {"objective": "span_corruption", "model.dropout": 0.1, "train.steps": 20, "checkpoint.every": 10}
+
+
+@pytest.fixture(scope="module")
+def config(quick):
+    return lambda changes=None: load_config("tiny", quick | NOISY | (changes or {}))
+
+
+@pytest.fixture(scope="module")
+def unbroken(config, tmp_path_factory):
+    run = RunFolder(tmp_path_factory.mktemp("unbroken"))
+    train(config(), run.path)
+    return run
+
+
+@pytest.fixture
+def halfway(unbroken, tmp_path):
+    """Killed while saving step 20, and moved since."""
+    run = RunFolder(shutil.copytree(unbroken.path, tmp_path / "run"))
+    shutil.rmtree(run.path / "evaluation")
+    cut = (run.checkpoints / "20").rename(run.checkpoints / "20.orbax-checkpoint-tmp")
+    shutil.rmtree(cut / "params")
+    with run.metrics_file.open("a") as file:
+        file.write('{"step": 21, "lo')
+    return run
+
+
+def losses(run):
+    return [(row["step"], row["loss"]) for row in run.metrics()]
+
+
+def weights(run, **options):
+    return jax.device_get(load(run.path, **{"mesh": "data=1"} | options).params)
+
+
+def test_a_run_learns_and_logs(unbroken):
+    rows = unbroken.metrics()
+    assert [row["step"] for row in rows] == list(range(1, 21))
+    assert rows[-1]["heldout_loss"] < rows[0]["loss"] - 0.5
+    for name in ("grad_norm", "tokens_per_second", "flop_utilisation", "bits_per_byte", "native_bits_per_byte"):
+        assert rows[-1][name] > 0
+    assert rows[-1]["tokens"] == 20 * 8 * 32
+
+
+def test_tensorboard_holds_the_same_losses(unbroken):
+    from tensorboardX.proto.event_pb2 import Event
+
+    found = []
+    with next(unbroken.tensorboard.iterdir()).open("rb") as file:
+        while header := file.read(12):
+            event = Event.FromString(file.read(struct.unpack("<QI", header)[0] + 4)[:-4])
+            found += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"]
+    assert found == losses(unbroken)
+
+
+def test_after_a_kill_in_a_save_the_run_resumes_exactly(config, unbroken, halfway):
+    assert train(config(), halfway.path)[:2] == (10, 20)
+    assert losses(halfway) == losses(unbroken)
+    assert sorted(path.name for path in halfway.checkpoints.iterdir()) == ["10", "20"]
+    jax.tree.map(np.testing.assert_array_equal, weights(halfway), weights(unbroken))
+    assert train(config(), halfway.path)[:2] == (20, 20)
+    assert losses(halfway) == losses(unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_saves_and_resumes_exactly(config, unbroken, tmp_path, number):
+    @loggers.register("interrupt")
+    def interrupt(run, config, resumed_from):
+        yield lambda row: row["step"] == 3 and os.kill(os.getpid(), number)
+
+    with pytest.raises(KeyboardInterrupt, match="saved step 4"):
+        train(config({"train.loggers": ["interrupt"]}), tmp_path)
+    assert train(config(), tmp_path).resumed_from == 4
+    assert losses(RunFolder(tmp_path)) == losses(unbroken)
+
+
+def test_a_run_resumes_on_another_mesh_and_opens_on_any(config, unbroken, halfway):
+    mesh = "fsdp=4,tensor=2"
+    assert train(config({"mesh": mesh}), halfway.path).mesh == {"data": 1, "fsdp": 4, "tensor": 2}
+    np.testing.assert_allclose(losses(halfway), losses(unbroken), rtol=1e-4)
+    for other in ("data=1", "fsdp=2"):
+        jax.tree.map(np.testing.assert_array_equal, weights(halfway, mesh=other), weights(halfway, mesh=mesh))
+
+
+def test_a_longer_run_carries_on_and_keeps_its_milestones(config, unbroken, tmp_path):
+    keeping = {"checkpoint.every": 4, "checkpoint.keep": 1, "checkpoint.milestones": [3, 10]}
+    train(config(keeping | {"train.steps": 7}), tmp_path)
+    train(config(keeping), tmp_path)
+    run = RunFolder(tmp_path)
+    assert (saved_steps(run), losses(run)) == ([3, 10, 20], losses(unbroken))
+    assert run.read("evaluation/continuation") == unbroken.read("evaluation/continuation")
+    jax.tree.map(np.testing.assert_array_equal, weights(run, step=10), weights(unbroken, step=10))
+    with pytest.raises(UserError, match=r"no checkpoint of step 4\. It has 3, 10, 20"):
+        weights(run, step=4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train.learning_rate": 0.5}, "train.learning_rate was 0.03 and is now 0.5"),
+        ({"seed": 1, "model.width": 64}, "seed was 0 and is now 1; model.width was 32 and is now 64"),
+        ({"train.steps": 5}, "has reached step 10, past train.steps"),
+        ({"mesh": "data=16"}, "needs 16 devices, and 8 were found"),
+        ({"mesh": "data=3"}, r"batch_size \(8\) must be a multiple of 3"),
+        ({"train.loggers": ["tensorbord"]}, "Did you mean 'tensorboard'"),
+    ],
+)
+def test_a_mistake_stops_with_its_cause_and_keeps_what_was_saved(config, halfway, changes, message):
+    before = halfway.metrics_file.read_bytes(), halfway.read("run")
+    with pytest.raises(UserError, match=message):
+        train(config(changes), halfway.path)
+    assert (saved_steps(halfway), (halfway.metrics_file.read_bytes(), halfway.read("run"))) == ([10], before)
+
+
+def test_other_data_is_refused_on_resume_and_moved_data_is_not(config, halfway, text_store, tmp_path):
+    other = write_store(tmp_path / "other", Store.open(text_store).tokenizer, {"a": {"train": {"targets": [[9] * 99]}}})
+    with pytest.raises(UserError, match="the data's fingerprint was"):
+        train(config({"data.path": str(other.path)}), halfway.path)
+    assert train(config({"data.path": str(shutil.copytree(text_store, tmp_path / "moved"))}), halfway.path).step == 20
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_a_finite_checkpoint(config, tmp_path):
+    with pytest.raises(UserError, match=r"non-finite at step \d+: .* checkpoint of step \d+ is kept"):
+        train(config({"train.learning_rate": 1e12, "checkpoint.every": 1}), tmp_path)
+    run = RunFolder(tmp_path)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights(run)))
+    assert np.isfinite(losses(run)).all()
+
+
+def test_a_folder_in_use_or_holding_other_files_is_left_alone(config, halfway, tmp_path):
+    with provenance.claim(halfway), pytest.raises(UserError, match="Another process is training"):
+        train(config(), halfway.path)
+    with pytest.raises(UserError, match="holds files and is not a run"):
+        train(config(), tmp_path)
+
+
+def test_a_damaged_checkpoint_or_a_newer_format_is_named(config, halfway):
+    shutil.rmtree(halfway.checkpoints / "10" / "params")
+    with pytest.raises(UserError, match=r"Cannot read the checkpoint .*10"):
+        train(config(), halfway.path)
+    (halfway.path / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        train(config(), halfway.path)
+
+
+def test_carrying_the_state_on_equals_an_unbroken_run(config, unbroken, tmp_path):
+    start = {"init_from": str(unbroken.path), "init_step": 10, "train.steps": 10}
+    train(config(start | {"train.carry_state": True}), tmp_path / "carried")
+    assert [(step + 10, loss) for step, loss in losses(RunFolder(tmp_path / "carried"))] == losses(unbroken)[10:]
+
+    # With the weights alone the optimiser starts afresh, and so does its decay.
+    train(config(start | {"architecture": "noncausal_decoder", "model.width": 8}), tmp_path / "fresh")
+    assert np.max(losses(RunFolder(tmp_path / "fresh")), axis=0)[1] < losses(unbroken)[0][1] - 0.3
+
+
+def test_init_from_refuses_another_architecture_or_vocabulary(config, unbroken, tmp_path):
+    other = write_store(tmp_path / "bytes", byte_tokenizer(), {"a": {"train": {"targets": [[9] * 99]}}})
+    for changes, message in (
+        ({"architecture": "encoder_decoder"}, "Only the two decoders share their weights"),
+        ({"data.path": str(other.path)}, "tokenised with another vocabulary"),
+    ):
+        with pytest.raises(UserError, match=message):
+            train(config(changes | {"init_from": str(unbroken.path)}), tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_the_metrics(config, tmp_path):
+    pytest.importorskip("wandb")
+    train(config({"train.loggers": ["wandb"]}), tmp_path)
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"heldout_loss" in log.read_bytes()
+
+
+def test_training_needs_neither_tensorflow_nor_seqio_and_prints_only_json(quick, tmp_path):
+    script = "import sys; sys.modules.update(tensorflow=None, seqio=None); import t5x_like.__main__"
+    fields = [f"--config.{name}={value}" for name, value in quick.items()]
+    command = [sys.executable, "-c", script, "train", "--config=tiny", *fields, f"--out={tmp_path}", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == {"resumed_from": 0, "step": 6, "mesh": {"data": 1, "fsdp": 1, "tensor": 1}}

@@ -1,0 +1,87 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from t5x_like import load_config
+from t5x_like.batch import Batch
+from t5x_like.models.cost import count_parameters, training_flops
+from t5x_like.models.heads import token_terms
+from t5x_like.runtime.mesh import make_mesh, use_mesh
+from t5x_like.training.job import Job
+from t5x_like.training.step import Learner, heldout_terms
+
+
+class Table:
+    """A model whose logits are its parameters."""
+
+    def apply(self, variables, batch, rngs):
+        return variables["params"][batch.stream]
+
+
+def test_microbatches_weigh_every_target_alike():
+    losses = np.array([10.0, 1.0])
+    table = jnp.log(np.stack([np.exp(-losses), 1 - np.exp(-losses)], axis=1))
+    weights = np.array([[1] + [0] * 8, [1] * 9], np.float32)
+    batch = Batch(np.repeat([[0], [1]], 9, axis=1), np.zeros((2, 9), np.int32), weights)
+    whole, split = (Learner(Table(), None, None, n).gradients(table, batch, jax.random.key(0)) for n in (1, 2))
+    assert split[0]["cross_entropy"] == pytest.approx(1.9, rel=1e-6)  # The mean of the two means would be 5.5.
+    np.testing.assert_allclose(split[1], whole[1], rtol=1e-6)
+
+
+def test_smoothing_and_z_loss_equal_their_definitions():
+    random = np.random.default_rng(0)
+    logits, labels, weights = random.normal(size=(2, 3, 5)), random.integers(5, size=(2, 3)), random.random((2, 3))
+    terms = token_terms(jnp.asarray(logits), Batch(None, labels, weights), label_smoothing=0.1, z_loss=0.01)
+    smoothed = np.where(np.arange(5) == labels[..., None], 0.92, 0.02)
+    assert terms["cross_entropy"].sum == pytest.approx((optax.softmax_cross_entropy(logits, smoothed) * weights).sum())
+    assert terms["z_loss"].sum == pytest.approx(0.01 * (np.log(np.exp(logits).sum(-1)) ** 2 * weights).sum(), rel=1e-5)
+
+
+def test_dropout_depends_on_the_seed_and_step_and_is_off_on_held_out_text(quick):
+    job, mesh = Job.of(load_config("tiny", quick | {"model.dropout": 0.3})), make_mesh("data=1")
+    learner, batch = job.learner(mesh), next(job.loader.batches(8, seed=0))
+    with use_mesh(mesh):
+        keys = [(0, 1), (0, 1), (0, 2), (1, 1)]
+        losses = [float(learner.step(learner.init(0), batch, 0.01, *key)[1]["loss"]) for key in keys]
+        plain = job.model.clone(config=dataclasses.replace(job.config.model, dropout=0.0))
+        with_dropout, without = (heldout_terms(model, learner.init(0).params, batch) for model in (job.model, plain))
+    assert losses[0] == losses[1]
+    assert len(set(losses)) == 3
+    assert with_dropout == without
+
+
+def test_bfloat16_computes_close_to_float32_and_keeps_float32_weights(quick):
+    found = {}
+    for dtype in ("float32", "bfloat16"):
+        job = Job.of(load_config("tiny", quick | {"model.dtype": dtype}))
+        with use_mesh(mesh := make_mesh("data=1")):
+            learner = job.learner(mesh)
+            state, metrics = learner.step(learner.init(0), next(job.loader.batches(8, seed=0)), 0.01, 0, 1)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(state) if leaf.ndim} == {"float32"}
+        found[dtype] = float(metrics["loss"])
+    assert 0 < abs(found["bfloat16"] - found["float32"]) < 0.02
+
+
+@pytest.mark.parametrize("architecture", ["causal_decoder", "encoder_decoder"])
+def test_counted_flops_are_near_the_compilers(quick, architecture):
+    wider = {"model.width": 256, "model.mlp_size": 512, "architecture": architecture, "objective": "span_corruption"}
+    job, mesh = Job.of(load_config("tiny", quick | wider)), make_mesh("data=1")
+    with use_mesh(mesh):
+        learner = job.learner(mesh)
+        arguments = learner.abstract_state.params, next(job.loader.batches(8, seed=0)), jax.random.key(0)
+        theirs = jax.jit(learner.gradients).lower(*arguments).cost_analysis()["flops"]
+    assert 8 * training_flops(job.model, job.loader.shape) == pytest.approx(theirs, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "parameters"), [("causal_decoder", 4_762_357_760), ("encoder_decoder", 11_003_736_064)]
+)
+def test_wang2022_has_the_papers_parameters(text_store, architecture, parameters):
+    fields = {"data.path": str(text_store), "architecture": architecture, "objective": "span_corruption"}
+    job = Job.of(load_config("wang2022", fields))
+    assert count_parameters(job.model)[0] == parameters
+    assert job.cost.tokens_per_step == 1_282_048
