@@ -1,21 +1,17 @@
-"""A grid: which configs to compare, over which seeds, and what their budgets have in common."""
+"""A grid: which configs to compare, over which seeds and stages, and what their budgets have in common."""
 
 import dataclasses
-import functools
 import hashlib
 import itertools
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from t5x_like.data.config import DataConfig
-from t5x_like.data.loader import open_supply
-from t5x_like.data.supply import Supply
-from t5x_like.data.user_code import load_module
 from t5x_like.errors import UserError, unknown
-from t5x_like.runtime.config import Config, call_user_file, load_config, shipped
-from t5x_like.training.job import Job
+from t5x_like.runtime.config import call_user_file, shipped
+from t5x_like.study.stages import Stage, check_chain
 
 MATCHES = ("tokens", "flops", "parameters")
 MAX_RUNS = 10_000
@@ -35,13 +31,44 @@ class Grid:
     exclude: Sequence[Mapping[str, Any]] = ()
     seeds: Sequence[int] = (0, 1, 2)
     match: Literal["tokens", "flops", "parameters"] = "tokens"
+    learning_rates: Sequence[float] = ()  # Each cell pretrains with the one that does best on held-out text.
+    stages: Sequence[Stage] = ()  # What follows pretraining.
+    suites: Sequence[str] = ()  # Or single tasks. Every run is evaluated on them when there is task data.
+    limit: int | None = None  # Examples of each evaluation set.
+    findings: Sequence[Mapping[str, Any]] = ()  # Claims for the report to test, as plain JSON.
     description: str = ""
     name: str = "grid"
 
+    def __post_init__(self) -> None:
+        for field, kind in (("seeds", int), ("learning_rates", int | float), ("stages", Stage), ("suites", str)):
+            values = getattr(self, field)
+            if isinstance(values, str) or not isinstance(values, Sequence):
+                raise UserError(f"The grid's {field} is {values!r}. Give a list.")
+            if wrong := [value for value in values if not isinstance(value, kind)]:
+                raise UserError(f"The grid's {field} cannot hold {wrong[0]!r}. See docs/sweeps.md.")
+            if len({getattr(value, "name", value) for value in values}) < len(values):
+                raise UserError(f"The grid's {field} has one entry twice. Remove the repeat.")
+        if not self.seeds or not all(0 <= seed < 2**31 for seed in self.seeds):
+            raise UserError(f"The seeds are {list(self.seeds)}. Give at least one, each from 0 to {2**31 - 1}.")
+        if not all(rate > 0 for rate in self.learning_rates):
+            raise UserError(f"The grid's learning_rates are {list(self.learning_rates)}. Each must be above 0.")
+        if self.match not in MATCHES:
+            raise unknown("budget to match", str(self.match), MATCHES)
+        if self.limit is not None and self.limit < 1:
+            raise UserError(f"The grid's limit is {self.limit}. It must be at least 1, or None for whole sets.")
+        check_chain(self.stages)
+        try:
+            json.dumps(list(self.findings))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The grid's findings must be plain JSON: {error}.") from error
+
     def cell_values(self) -> list[dict[str, Any]]:
-        choices, runs = [], len(self.seeds)
+        choices, runs, seen = [], len(self.seeds), set[str]()
         for axis, values in self.axes.items():
             fields = (axis,) if isinstance(axis, str) else axis
+            if twice := seen.intersection(fields):
+                raise UserError(f"{twice.pop()} is in two axes of the grid. Keep it in one.")
+            seen.update(fields)
             if isinstance(values, str) or not isinstance(values, Sequence) or not values:
                 raise UserError(f"The axis {axis} is {values!r}. Give it a list of values.")
             rows = [(value,) if isinstance(axis, str) else value for value in values]
@@ -63,14 +90,9 @@ class Grid:
                 raise UserError(f"The exclusion {dict(rule)} matches no cell. Check its fields and values.")
         if not (cells := [cell for cell in cells if not any(hits(rule, cell) for rule in self.exclude)]):
             raise UserError("The exclusions leave no cell. Remove one.")
+        if len({cell_name(cell) for cell in cells}) < len(cells):
+            raise UserError("The grid lists a cell twice. Remove the repeated value.")
         return cells
-
-
-class Cell(NamedTuple):
-    name: str
-    values: dict[str, Any]
-    job: Job | None
-    refusal: str = ""  # Why it has no job.
 
 
 def load_grid(name: str | Path) -> Grid:
@@ -86,76 +108,8 @@ def cell_name(values: Mapping[str, Any]) -> str:
     plain = ("architecture", "objective")
     parts = [str(value) if field in plain else f"{field.split('.')[-1]}={value}" for field, value in values.items()]
     name = "-".join(parts) or "base"
-    if re.fullmatch(
-        r"[a-z0-9][a-z0-9_.=+-]{0,119}", name.replace("True", "t").replace("False", "f").replace("None", "n")
-    ):
+    lowered = name.replace("True", "t").replace("False", "f").replace("None", "n")
+    if re.fullmatch(r"[a-z0-9][a-z0-9_.=+-]{0,119}", lowered):
         return name
-    return (
-        re.sub(r"[^A-Za-z0-9_=-]+", "_", name)[:100].lstrip("-") + "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
-    )
-
-
-def expand(grid: Grid, overrides: Mapping[str, Any]) -> list[Cell]:
-    """The cells, with their budgets matched. `overrides` apply to all of them."""
-    if grid.match not in MATCHES:
-        raise unknown("budget to match", grid.match, MATCHES)
-    all_values = grid.cell_values()
-    if fixed := [field for field in overrides if field in all_values[0] or field == "seed"]:
-        raise UserError(
-            f"The grid varies {fixed[0]}, so --config.{fixed[0]} cannot fix it. Edit the grid, or use --seeds."
-        )
-    if len({cell_name(values) for values in all_values}) < len(all_values):
-        raise UserError("The grid lists a cell twice. Remove the repeated value.")
-    base, supply_of = {**grid.overrides, **overrides}, functools.cache(_supply)
-
-    cells: list[Cell] = []
-    for values in all_values:
-        try:
-            config = load_config(grid.config, base | values)
-            job = Job.of(config, supply_of(config.data, config.imports))
-            first = next((cell.job for cell in cells if cell.job), job)
-            cells.append(Cell(cell_name(values), values, _matched(job, config, first, grid.match, values)))
-        except UserError as error:
-            cells.append(Cell(cell_name(values), values, None, str(error)))
-    if not any(cell.job for cell in cells):
-        raise UserError(cells[0].refusal)
-    return cells
-
-
-def _supply(data: DataConfig, imports: tuple[str, ...]) -> Supply:
-    for name in imports:
-        load_module(name)
-    return open_supply(data)
-
-
-def _matched(job: Job, config: Config, first: Job, match: str, values: Mapping[str, Any]) -> Job:
-    """Gives a job the first cell's budget, by changing only fields that are not axes."""
-
-    def changed(**fields: Any) -> Job:
-        return Job.of(config.override(changes | fields), job.loader.supply)
-
-    changes: dict[str, Any] = {}
-    if "train.steps" in values:
-        return job  # The budget is what this grid varies.
-    # An encoder-decoder's prefix LM row holds two examples. Half the rows keep steps and schedule alike.
-    rows, rest = divmod(config.train.batch_size, job.loader.examples_per_row)
-    if not rest and "train.batch_size" not in values:
-        changes["train.batch_size"] = rows
-    if match == "parameters":
-        changes |= _depth(lambda fields: changed(**fields).cost.non_embedding_parameters, job, first, values)
-    per_step = "flops_per_step" if match == "flops" else "tokens_per_step"
-    budget = first.config.train.steps * getattr(first.cost, per_step)
-    return changed(**{"train.steps": max(round(budget / getattr(changed().cost, per_step)), 1)})
-
-
-def _depth(count: Callable[[dict[str, int]], int], job: Job, first: Job, values: Mapping[str, Any]) -> dict[str, int]:
-    """The layers that come nearest the first cell's parameters, then the feed-forward size that closes the gap."""
-    target, fields = first.cost.non_embedding_parameters, {}
-    if job.cost.non_embedding_parameters == target:
-        return {}
-    for field, value in (("model.layers", job.config.model.layers), ("model.mlp_size", job.config.model.mlp_size)):
-        if field not in values:
-            here, step = count(fields | {field: value}), 1 if field == "model.layers" else 8
-            slope = count(fields | {field: value + step}) - here  # The count is linear in both.
-            fields[field] = max(value + step * round((target - here) / slope), step)
-    return fields
+    stem = re.sub(r"[^A-Za-z0-9_=-]+", "_", name)[:100].lstrip("-")
+    return f"{stem}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,11 +1,16 @@
 """Intervals over seeds, and over seeds and examples together."""
 
+import dataclasses
+import functools
 import math
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
+
+RESAMPLES = 500
 
 
 class Estimate(NamedTuple):
@@ -17,27 +22,79 @@ class Estimate(NamedTuple):
         return self.margin is not None and self.mean > self.margin
 
 
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """One run's score, and what it would have been on other draws of the examples (a bootstrap)."""
+
+    value: float
+    resampled: np.ndarray  # [RESAMPLES]
+    examples: int  # In the smallest set behind it.
+
+    @property
+    def stderr(self) -> float:
+        return float(self.resampled.std(ddof=1))
+
+    def __rmul__(self, factor: float) -> "Score":
+        return Score(factor * self.value, factor * self.resampled, self.examples)
+
+    def __sub__(self, other: "Score | float") -> "Score":
+        """Runs that were scored on the same examples share their draws, so their difference is paired."""
+        if isinstance(other, Score):
+            return Score(self.value - other.value, self.resampled - other.resampled, self.examples)
+        return Score(self.value - other, self.resampled - other, self.examples)
+
+
+@functools.lru_cache(maxsize=128)
+def draws(name: str, examples: int) -> np.ndarray:
+    """How often each resample holds each example of the set `name`: [RESAMPLES, examples].
+
+    A resample is one example short, which makes the variance of a mean unbiased.
+    """
+    random = np.random.RandomState(zlib.crc32(name.encode()))  # A stream that NumPy never changes.
+    picks = random.randint(examples, size=(RESAMPLES, max(examples - 1, 1)))
+    return np.array([np.bincount(row, minlength=examples) for row in picks], np.uint8)
+
+
+def ratio_score(name: str, numerators: np.ndarray, denominators: np.ndarray) -> Score:
+    """The ratio of two sums over the examples of the set `name`."""
+    above, below = (draws(name, len(numerators)) @ np.stack([numerators, denominators], axis=1)).T
+    return Score(float(numerators.sum() / denominators.sum()), above / below, len(numerators))
+
+
+def critical_value(freedom: float, confidence: float) -> float:
+    """How many standard errors a two-sided t-interval reaches to each side."""
+    return float(stdtrit(freedom, (1 + confidence) / 2))
+
+
 def estimate(values: Sequence[float] | np.ndarray, confidence: float = 0.95) -> Estimate:
     """The mean of independent values, with Student's t-interval."""
     count, mean = len(values), float(np.mean(values))
     if count < 2:
         return Estimate(mean, None)
-    return Estimate(mean, float(stdtrit(count - 1, (1 + confidence) / 2) * np.std(values, ddof=1) / math.sqrt(count)))
+    return Estimate(mean, critical_value(count - 1, confidence) * float(np.std(values, ddof=1)) / math.sqrt(count))
 
 
-def crossed_estimate(scores: np.ndarray, confidence: float = 0.95) -> Estimate:
-    """The mean of scores[seed, example], with an interval that allows for other seeds and other examples.
+def crossed_estimate(scores: Sequence[Score], confidence: float = 0.95) -> Estimate:
+    """The mean of a score for each seed, with an interval that allows for other seeds and other examples.
 
     The two margins add in quadrature, each with its own t. Pooling their degrees of freedom instead (Satterthwaite)
-    covers too rarely with two or three seeds. For a paired comparison, pass the difference of two such arrays.
+    covers too rarely with two or three seeds. For a paired comparison, pass each seed's difference.
     """
-    over_seeds, over_examples = estimate(scores.mean(axis=1), confidence), estimate(scores.mean(axis=0), confidence)
-    if over_seeds.margin is None or over_examples.margin is None:
-        return Estimate(over_seeds.mean, None)
-    return Estimate(over_seeds.mean, math.hypot(over_seeds.margin, over_examples.margin))
+    values, resampled = np.array([score.value for score in scores]), np.array([score.resampled for score in scores])
+    seeds, examples = len(scores), min(score.examples for score in scores)
+    if seeds < 2 or examples < 2:
+        return Estimate(float(values.mean()), None)
+    # Two accuracies can tie by luck. Seeds that disagree example by example vary at least this much in all.
+    least = (resampled - resampled.mean(axis=0)).var(axis=1, ddof=1).sum() / (seeds - 1)
+    over_seeds = critical_value(seeds - 1, confidence) * math.sqrt(max(values.var(ddof=1), least) / seeds)
+    freedom = 1 / (1 / (examples - 1) + 1 / RESAMPLES)
+    over_examples = critical_value(freedom, confidence) * resampled.mean(axis=0).std(ddof=1)
+    return Estimate(float(values.mean()), math.hypot(over_seeds, over_examples))
 
 
-def ratio_scores(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
-    """A score for each example, whose mean is the ratio of the sums and whose spread is that ratio's (delta method)."""
-    ratio = numerators.sum() / denominators.sum()
-    return ratio + (numerators - ratio * denominators) / denominators.mean()
+def near_chance(scores: Sequence[Score], chance: float) -> bool:
+    """Whether the 95% interval of the mean includes `chance`. A lone seed's interval is over examples only."""
+    mean, margin = crossed_estimate(scores)
+    if margin is None and scores[0].examples > 1:
+        margin = critical_value(scores[0].examples - 1, 0.95) * scores[0].stderr
+    return margin is None or abs(mean - chance) <= margin + 1e-9

@@ -38,6 +38,7 @@ class RateTrials:
     rates: list[float]
     scores: list[float | None]  # Bits per byte of held-out continuations that no comparison uses. None: diverged.
     picked: float
+    steps: int = 0  # Of each trial.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,8 @@ class SweepFolder:
         """By cell. Empty unless the grid picks learning rates."""
         files = {entry.cell: self.path / entry.cell / "rates.json" for entry in self.entries}
         records = {cell: read_record(file, FORMAT_VERSION) for cell, file in files.items() if file.is_file()}
-        return {cell: RateTrials(found["rates"], found["scores"], found["picked"]) for cell, found in records.items()}
+        names = [field.name for field in dataclasses.fields(RateTrials)]
+        return {cell: RateTrials(*(found[name] for name in names)) for cell, found in records.items()}
 
     def save_overlap(self, overlap: dict[str, Any], checked: dict[str, Any]) -> None:
         """`checked` says what was compared, so that the check is repeated only when that changes."""

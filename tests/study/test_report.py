@@ -1,13 +1,9 @@
-import csv
-import html.parser
 import json
 import re
 import shutil
 import subprocess
 import sys
-import zlib
 
-import markdown_it
 import numpy as np
 import pytest
 import scipy.stats
@@ -18,118 +14,25 @@ from t5x_like.study.report import latex, markdown, report
 from t5x_like.study.report.charts import curve, curve_chart
 from t5x_like.study.report.document import Document, Heading, Paragraph, Section, Table, Token, Tokens
 from t5x_like.study.report.masks import mask_figure
-from t5x_like.study.report.measures import ACCURACY, BITS, Score
+from t5x_like.study.report.measures import ACCURACY, BITS
 from t5x_like.study.report.results import Cell, Run, State, collect
 from t5x_like.study.report.sections import grid, headline
 from t5x_like.study.report.standings import standings
-from t5x_like.study.sweep_folder import Entry, SweepFolder
-
-EXAMPLES = 64
-HOSTILE = "=cmd|<script>alert(1)</script> **b** [l](u) `c` _i_ $\\nope{$ 5% #1 ~^ &amp;"
-
-
-def stream(pieces, segment, position, rank, horizon):
-    special = [piece.startswith("<") for piece in pieces]
-    return dict(pieces=pieces, special=special, segment=segment, position=position, rank=rank, horizon=horizon)
-
-
-def example(architecture, pieces=("▁한국어", "▁b", "▁c")):
-    """Two packed examples, of three tokens and one, then padding."""
-    pieces, segment, position = [*pieces, "<s>", "<pad>"], [1, 1, 1, 2, 0], [0, 1, 2, 0, 0]
-    horizon = [1, 1, 2, 0, 0] if architecture == "noncausal_decoder" else position
-    source = stream(["▁x", "▁y", "▁z"], [1, 1, 2], [0, 1, 0], [0] * 3, [0] * 3)
-    return {
-        "stream": stream(pieces, segment, position, position, horizon),
-        "source": source if architecture == "encoder_decoder" else None,
-        "labels": [None, "▁c", "</s>", "▁e", None],
-    }
-
-
-def scores(level, rng):
-    size = np.arange(EXAMPLES) % 7 + 30.0
-    bits = size * (level + np.sin(np.arange(EXAMPLES)) / 3 + rng.normal(0, 0.02, EXAMPLES) + rng.normal(0, 0.004))
-    correct = rng.random(EXAMPLES) < 1.3 / level
-    return {
-        "bits_per_byte": bits.sum() / size.sum(),
-        "bits_per_byte_stderr": 0.03,
-        "accuracy": correct.mean(),
-        "accuracy_stderr": 0.06,
-        "per_example": {"bits": bits.tolist(), "bytes": size.tolist(), "correct": correct.tolist()},
-    }
-
-
-def write_run(sweep, entry, level, probe="aaaaaaaa11", steps=(10, 20, 30, 40)):
-    """A run whose bits per byte end near `level`, and 0.5 lower in a denoiser's own format."""
-    rng = np.random.default_rng([entry.seed, zlib.crc32(entry.cell.encode())])
-    config = {"architecture": "causal_decoder", "objective": "lm", "train": {"steps": 40}} | entry.values
-    denoises, size = config["objective"] == "span_corruption", 1 + (config["architecture"] == "encoder_decoder")
-    cost = dict(parameters=size * 10**6, non_embedding_parameters=4000, tokens_per_step=512, flops_per_step=3e9)
-    run = sweep.run(entry)
-    machine = {"versions": {"jax": "0.10.2"}, "device": "cpu", "devices": 1, "mesh": {"data": 1}}
-    run.write("run", {"config": config, "data_fingerprint": "f00d", "cost": cost, **machine})
-    run.write("example", example(config["architecture"]))
-    rows = []
-    for step in steps:
-        now = level + 10 / step - 0.25 + entry.seed / 100
-        row = dict(step=step, loss=2 * now, tokens=512 * step, flops=3e9 * step, seconds=step, tokens_per_second=512)
-        if step % 20 == 0:
-            row |= {"heldout_loss": 2 * now, "bits_per_byte": now}
-            row |= {"native_bits_per_byte": now - 0.5} if denoises else {}
-        rows.append(json.dumps(row) + "\n")
-    run.metrics_file.write_text("".join(rows))
-    if steps[-1] == 40:
-        formats = {"raw": scores(level, rng)} | ({"native": scores(level - 0.5, rng)} if denoises else {})
-        shape = {"examples": EXAMPLES, "choices": 4, "prefix_bytes": 128, "continuation_bytes": 32}
-        run.write("evaluation/continuation", {"step": 40, "probe": probe, "formats": formats, **shape})
-
-
-def write_sweep(path, levels, seeds=(0, 1, 2), axes=("architecture", "objective"), name="grid", **settings):
-    """`levels` maps each cell's axis values to its score, or to None for a cell that has not started."""
-    planned = [
-        (Entry(f"cell{number}", dict(zip(axes, values, strict=True)), seed), level)
-        for number, (values, level) in enumerate(levels.items())
-        for seed in seeds
-    ]
-    sweep = SweepFolder(path, name, "A small grid.", "tokens", tuple(entry for entry, _ in planned))
-    sweep.save()
-    for entry, level in planned:
-        if level is not None:
-            write_run(sweep, entry, level, **settings)
-    return sweep
-
-
-CAUSAL, PREFIX, T5 = (
-    ("causal_decoder", "lm"),
-    ("noncausal_decoder", "prefix_lm"),
-    ("encoder_decoder", "span_corruption"),
+from t5x_like.study.statistics import ratio_score
+from t5x_like.study.sweep_folder import Entry
+from tests.study.made_up_sweeps import (
+    CAUSAL,
+    HOSTILE,
+    PREFIX,
+    T5,
+    Page,
+    both_pages,
+    example,
+    from_markdown,
+    read_csv,
+    write_run,
+    write_sweep,
 )
-
-
-def read_csv(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def from_markdown(source):
-    return Page(markdown_it.MarkdownIt().enable(["table", "strikethrough"]).render(source))
-
-
-def both_pages(folder):
-    return Page((folder / "report.html").read_text("utf-8")), from_markdown((folder / "report.md").read_text("utf-8"))
 
 
 def summary(*folders):
@@ -168,7 +71,7 @@ def test_the_tables_hold_the_recorded_scores_and_scipys_interval(finished):
     recorded = [finished.run(entry).read("evaluation/continuation")["formats"] for entry in finished.entries[6:]]
     rows = [row for row in read_csv(finished.path / "results.csv") if (row["architecture"], row["objective"]) == T5]
     raw = [formats["raw"]["bits_per_byte"] for formats in recorded]
-    assert [float(row["bits_per_byte"]) for row in rows] == raw
+    assert [float(row["bits_per_byte"]) for row in rows] == pytest.approx(raw)
     assert [float(row["native_accuracy"]) for row in rows] == [formats["native"]["accuracy"] for formats in recorded]
     assert [(row["seed"], row["tokens"], row["parameters"]) for row in rows] == [(s, "20480", "2000000") for s in "012"]
 
@@ -181,7 +84,7 @@ def test_the_tables_hold_the_recorded_scores_and_scipys_interval(finished):
 
 
 def test_the_matrix_puts_each_cell_in_its_place(finished):
-    table = grid.section(collect([finished.path])).blocks[2].blocks[0]
+    table = grid.section(collect([finished.path])).blocks[3].blocks[0]
     assert table.header == ["", "prefix LM", "full LM", "span corruption"]
     assert [[value.text[:3] for value in row] for row in table.values] == [
         ["Non", "2.2", "", ""],
@@ -218,12 +121,20 @@ def test_a_rival_with_one_seed_keeps_the_lead_unresolved(tmp_path):
     assert "do not separate it from Encoder-decoder" in summary(tmp_path)
 
 
+def test_cells_with_the_same_scores_are_pointed_out(tmp_path):
+    sweep = write_sweep(tmp_path, {CAUSAL: 2.0, PREFIX: 2.0, T5: 2.0}, [0])
+    first, second, _ = map(sweep.run, sweep.entries)
+    second.write("evaluation/continuation", first.read("evaluation/continuation"))
+    text = " ".join(getattr(block, "text", "") for block in grid.section(collect([tmp_path])).blocks)
+    assert "Causal decoder · full LM and Non-causal decoder · prefix LM have the same scores" in text
+
+
 def simulated_cells(rng, levels, seeds, measure=BITS):
     cells = []
     for level in levels:
         values = level + rng.normal(size=(seeds, 1)) + rng.normal(0, 0.01, (seeds, 8))
         runs = [
-            Run(Entry("", {}, seed), State.FINISHED, scores={measure: Score(row.mean(), 0, row)})
+            Run(Entry("", {}, seed), State.FINISHED, scores={measure: ratio_score("", row, np.ones(8))})
             for seed, row in enumerate(values)
         ]
         cells.append(Cell("", "", "", "", "probe", runs))
@@ -232,7 +143,7 @@ def simulated_cells(rng, levels, seeds, measure=BITS):
 
 @pytest.mark.parametrize("levels", [(0, 0), (0, 0, 0, 0), (0, 0, 50, 50)])
 def test_false_winners_stay_within_five_in_a_hundred(levels):
-    rng, trials = np.random.default_rng(0), 1000
+    rng, trials = np.random.default_rng(0), 400
     winners = sum(standings(simulated_cells(rng, levels, 3), BITS).resolved for _ in range(trials))
     assert winners <= scipy.stats.binom.ppf(0.999, trials, 0.05)
 

@@ -31,6 +31,10 @@ def report(folders: Sequence[Path | str], out: Path | None = None) -> Path:
         "report.md": markdown.render(document),
         "report.html": html.render(document, out),
     }
+    if any(run.suites for run in study.runs):
+        files["sets.csv"] = spreadsheets.sets(study)
+    if any(sweep.findings for sweep in study.sweeps):
+        files["verdicts.csv"] = spreadsheets.verdicts(study)
     for name, text in files.items():
         write_atomically(out / name, text)
     return out / "report.html"

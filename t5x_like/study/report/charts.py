@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from t5x_like.study.report import plotting, words
 from t5x_like.study.report.measures import BITS, Measure
-from t5x_like.study.report.results import Cell
+from t5x_like.study.report.results import Cell, Study, Sweep
 from t5x_like.study.report.standings import ranked
 
 _X_AXES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -26,13 +27,16 @@ def palette(cells: Sequence[Cell]) -> dict[Cell, str]:
     return dict(zip((cell for cell in cells if cell in best), plotting.COLOURS, strict=False))
 
 
+def sweep_palette(study: Study, sweep: Sweep) -> dict[Cell, str]:
+    """The colours that the sweep's cells have in the charts of pretraining."""
+    colours = (pair for cells in study.comparable.values() for pair in palette(cells).items())
+    return {cell: colour for cell, colour in colours if cell in sweep.cells}
+
+
 def score_chart(cells: Sequence[Cell], measure: Measure, chance: float | None = None) -> Figure:
     """Each cell's seeds, mean and interval. The order is the same for every measure."""
     colours, order = palette(cells), ranked(cells, BITS)
-    labels = [plotting.wrap(cell.title, 30) for cell in order]
-    row_height = 0.14 * max(label.count("\n") + 2 for label in labels)
-    figure = Figure(figsize=(4.8, 0.7 + row_height * len(cells)), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _rows([cell.title for cell in order], measure, chance)
     for row, cell in enumerate(order):
         mean, margin = cell.estimate(measure)
         colour = colours.get(cell, plotting.GREY)
@@ -41,15 +45,47 @@ def score_chart(cells: Sequence[Cell], measure: Measure, chance: float | None = 
             axes.plot([mean - margin, mean + margin], [row, row], color=colour, linewidth=5, alpha=0.3)
         axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=9)
         axes.plot(mean, row, "o", color=colour, markersize=5.5, markeredgecolor="white", markeredgewidth=0.6)
+    if measure.percent:  # An interval over few seeds can reach past what is possible.
+        low, high = axes.get_xlim()
+        axes.set_xlim(max(low, 0), min(high, 1))
+    return figure
+
+
+def stage_chart(
+    sweep: Sweep, stages: Sequence[str], suite: str, measure: Measure, chance: float | None, colours: dict[Cell, str]
+) -> Figure:
+    """Each cell's score on a suite at one stage or two, the first hollow and the second filled."""
+    figure, axes = _rows([cell.label for cell in sweep.cells], measure, chance, extra_height=0.25)
+    for row, origin in enumerate(sweep.cells):
+        colour = colours.get(origin, plotting.GREY)
+        for number, stage in enumerate(stages):
+            cells = sweep.named(f"{stage}/{origin.name}")
+            if seeds := [score.value for cell in cells for score in cell.suite_scores(suite, measure).values()]:
+                place = row + 0.36 * (number - (len(stages) - 1) / 2)
+                axes.plot(seeds, [place] * len(seeds), "|", color=colour, markersize=8)
+                axes.plot(np.mean(seeds), place, "o", color=colour, markersize=5.5, mfc=colour if number else "white")
+    handles = [Line2D([], [], color=plotting.INK, marker="o", linestyle="", mfc=x) for x in ("white", plotting.INK)]
+    figure.legend(handles[: len(stages)], [f"after {stage}" for stage in stages], loc="outside lower right", ncols=2)
+    return figure
+
+
+def _rows(
+    titles: Sequence[str], measure: Measure, chance: float | None, extra_height: float = 0
+) -> tuple[Figure, Axes]:
+    labels = [plotting.wrap(title, 26) for title in titles]
+    row_height = 0.14 * max(label.count("\n") + 2 for label in labels)
+    figure = Figure(figsize=(4.8, 0.7 + extra_height + row_height * len(labels)), layout="constrained")
+    axes = figure.subplots()
     if chance is not None:
         axes.axvline(chance, color=plotting.INK, linewidth=0.8, linestyle=":")
+    if measure.percent:
         axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:.3g}%")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.set_yticks(range(len(order)), labels, fontsize=8)
-    axes.set(xlabel=measure.title, ylim=(len(order) - 0.5, -0.5))
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.set(xlabel=measure.title, ylim=(len(labels) - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
-    return figure
+    return figure, axes
 
 
 def curve(cell: Cell, x: str, fields: Sequence[str]) -> np.ndarray:
@@ -64,8 +100,21 @@ def curve(cell: Cell, x: str, fields: Sequence[str]) -> np.ndarray:
     return np.array([(xs.mean(), ys.mean(), ys.min(), ys.max()) for xs, ys in steps]).reshape(-1, 4)
 
 
-def curve_chart(cells: Sequence[Cell], x: str, fields: Sequence[str], title: str) -> Figure:
-    colours = palette(cells)
+def adaptation_chart(adapted: Cell, baselines: Sequence[Cell], colours: dict[Cell, str]) -> Figure:
+    own = {adapted: plotting.INK} | {cell: colours.get(cell, plotting.GREY) for cell in baselines}
+    figure = curve_chart(list(own), "tokens", ["heldout_loss"], "Held-out loss", own)
+    axes = figure.axes[0]
+    axes.set_xlabel("Tokens of adaptation, or from scratch")
+    for cell in baselines:
+        if len(points := curve(cell, "tokens", ["heldout_loss"])):
+            axes.axhline(points[:, 1].min(), color=own[cell], linewidth=0.8, linestyle=":")
+    return figure
+
+
+def curve_chart(
+    cells: Sequence[Cell], x: str, fields: Sequence[str], title: str, colours: dict[Cell, str] | None = None
+) -> Figure:
+    colours = palette(cells) if colours is None else colours
     labels = [plotting.wrap(cell.title, 36) for cell in colours]
     handles = [Line2D([], [], color=colour, linewidth=2) for colour in colours.values()]
     if others := len(cells) - len(colours):

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import matplotlib.figure
 
+Tone: TypeAlias = Literal["good", "bad", "open", "absent"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Heading:
@@ -15,7 +17,7 @@ class Heading:
 @dataclasses.dataclass(frozen=True)
 class Paragraph:
     text: str
-    tone: Literal["plain", "lead", "warning"] = "plain"
+    tone: Literal["plain", "lead", "warning", "note"] = "plain"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Value:
     detail: str = ""  # In smaller type.
     best: bool = False
     shade: float | None = None  # From 0 (the worst) to 1 (the best).
+    tone: Tone | None = None  # Makes it a badge.
+
+
+def shaded(text: str, detail: str, cost: float, peers: Sequence[float]) -> Value:
+    """An entry that is darker the lower its `cost` is among `peers`, which include it."""
+    best, worst = min(peers), max(peers)
+    shade = (worst - cost) / (worst - best) if worst > best else None
+    return Value(text, detail, best=shade == 1, shade=shade)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Table:
     title: str = ""
     note: str = ""
     text_columns: int = 1  # The columns after these hold numbers.
+    stacked: bool = False  # Details stand under their entries, not beside them.
 
     @property
     def values(self) -> list[list[Value]]:
@@ -72,10 +83,10 @@ class Tokens:
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Blocks that belong together: side by side where there is room, or on a card that folds away."""
+    """Blocks that belong together: side by side where there is room, on a card, or folded under a title."""
 
     blocks: Sequence["Block"]
-    layout: Literal["columns", "card", "folded"] = "columns"
+    layout: Literal["columns", "card", "folded", "details"] = "columns"  # "folded" is a card that starts closed.
     title: str = ""
 
 

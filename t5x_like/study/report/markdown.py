@@ -39,7 +39,7 @@ def _block(block: Block) -> Iterator[str]:
         case Heading(text):
             yield f"### {_escape(text)}"
         case Paragraph(text, tone):
-            yield {"plain": "{}", "lead": "**{}**", "warning": "> {}"}[tone].format(_escape(text))
+            yield {"lead": "**{}**", "warning": "> {}"}.get(tone, "{}").format(_escape(text))
         case Facts(items):
             yield "\n".join(f"- {_escape(name)}: {_escape(value)}" for name, value in items.items())
         case Table():
@@ -62,7 +62,8 @@ def _table(table: Table) -> Iterator[str]:
 
     def entry(value: Value) -> str:
         text = f"**{_escape(value.text)}**" if value.best else _escape(value.text)
-        return f"{text} {_escape(value.detail)}".strip()
+        detail = f"({value.detail})" if table.stacked and value.text and value.detail else value.detail
+        return f"{text} {_escape(detail)}".strip()
 
     if table.title:
         yield f"**{_escape(table.title)}**"

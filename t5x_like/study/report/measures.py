@@ -1,11 +1,11 @@
 """What cells are compared on."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from t5x_like.study.statistics import ratio_scores
+from t5x_like.study.statistics import Score, ratio_score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,45 +14,58 @@ class Measure:
     quantity: str
     format: str
     lower_is_better: bool
+    percent: bool = False
 
     @property
     def title(self) -> str:
-        return f"{self.quantity}, {self.format}"
+        return ", ".join(filter(None, [self.quantity, self.format]))
 
     @property
     def sign(self) -> int:
         """Times this, a smaller value is a better one."""
         return 1 if self.lower_is_better else -1
 
+    @property
+    def scale(self) -> int:
+        """Times this, a value is in the units shown."""
+        return 100 if self.percent else 1
+
     def show(self, value: float) -> str:
-        return f"{value:.1%}" if self.quantity == "Accuracy" else f"{value:.3f}"
+        return f"{value:.1%}" if self.percent else f"{value:.3f}"
 
 
 BITS = Measure("bits_per_byte", "Bits per byte", "plain prompt", lower_is_better=True)
 NATIVE_BITS = Measure("native_bits_per_byte", "Bits per byte", "own format", lower_is_better=True)
-ACCURACY = Measure("accuracy", "Accuracy", "plain prompt", lower_is_better=False)
-NATIVE_ACCURACY = Measure("native_accuracy", "Accuracy", "own format", lower_is_better=False)
+ACCURACY = Measure("accuracy", "Accuracy", "plain prompt", lower_is_better=False, percent=True)
+NATIVE_ACCURACY = Measure("native_accuracy", "Accuracy", "own format", lower_is_better=False, percent=True)
 MEASURES = (BITS, ACCURACY, NATIVE_BITS, NATIVE_ACCURACY)
 
-
-class Score(NamedTuple):
-    value: float
-    stderr: float  # Over examples.
-    per_example: np.ndarray  # Its mean is `value`.
+# Of a prompted suite. The keys are those of its per-example results.
+CHOICE_ACCURACY = Measure("acc", "Accuracy", "", lower_is_better=False, percent=True)
+EXACT_MATCH = Measure("exact_match", "Exact match", "", lower_is_better=False, percent=True)
+PROBABILITY = Measure("probability", "Probability", "", lower_is_better=False, percent=True)
+LOGPROB = Measure("logprob", "Log-likelihood", "", lower_is_better=False)
+ANSWER_BITS = Measure("bits_per_byte", "Bits per byte", "", lower_is_better=True)
+SUITE_MEASURES = (CHOICE_ACCURACY, EXACT_MATCH, PROBABILITY, LOGPROB, ANSWER_BITS)
 
 
 def read_scores(evaluation: dict[str, Any]) -> dict[Measure, Score]:
     """The plain prompt is the own format of a model that has no other."""
-    formats = evaluation["formats"]
-    raw, native = formats["raw"], formats.get("native", formats["raw"])
-    return {BITS: _bits(raw), ACCURACY: _accuracy(raw), NATIVE_BITS: _bits(native), NATIVE_ACCURACY: _accuracy(native)}
+    formats, choices = evaluation["formats"], evaluation["choices"]
+    raw, native = formats["raw"]["per_example"], formats.get("native", formats["raw"])["per_example"]
+    return {
+        BITS: _bits(raw),
+        ACCURACY: _accuracy(raw, choices),
+        NATIVE_BITS: _bits(native),
+        NATIVE_ACCURACY: _accuracy(native, choices),
+    }
 
 
-def _bits(scores: dict[str, Any]) -> Score:
-    bits, size = (np.array(scores["per_example"][name], float) for name in ("bits", "bytes"))
-    return Score(float(scores["bits_per_byte"]), scores["bits_per_byte_stderr"], ratio_scores(bits, size))
+def _bits(examples: dict[str, Any]) -> Score:
+    return ratio_score("continuations", np.array(examples["bits"], float), np.array(examples["bytes"], float))
 
 
-def _accuracy(scores: dict[str, Any]) -> Score:
-    correct = np.array(scores["per_example"]["correct"], float)
-    return Score(float(scores["accuracy"]), scores["accuracy_stderr"], correct)
+def _accuracy(examples: dict[str, Any], choices: int) -> Score:
+    """The examples of a group share their choices, so it is the groups that are independent."""
+    correct = np.array(examples["correct"], float).reshape(-1, choices).sum(axis=1)
+    return ratio_score("groups of continuations", correct, np.full(len(correct), choices))

@@ -48,8 +48,13 @@ def style() -> contextlib.AbstractContextManager[None]:
 
 
 def wrap(label: str, width: int) -> str:
-    """At most three lines."""
-    return textwrap.fill(words.visible(label), width, max_lines=3, placeholder="…", break_on_hyphens=False)
+    """At most three lines, broken between the parts of a name if that is enough."""
+    label = words.visible(label)
+    for mark, start in ((" → ", "→ "), (" · ", "")):
+        head, found, tail = label.rpartition(mark)
+        if found and len(label) > width >= max(len(head), len(tail)):
+            return f"{head}\n{start}{tail}"
+    return textwrap.fill(label, width, max_lines=3, placeholder="…", break_on_hyphens=False)
 
 
 def save(figures: Sequence[Figure], folder: Path) -> None:

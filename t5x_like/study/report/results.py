@@ -3,16 +3,20 @@
 import dataclasses
 import enum
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from t5x_like.errors import UserError
+from t5x_like.evaluation.results import read_results
+from t5x_like.progress import progress
+from t5x_like.study.findings import Finding, read_findings
 from t5x_like.study.report import words
-from t5x_like.study.report.measures import ACCURACY, BITS, MEASURES, Measure, Score, read_scores
-from t5x_like.study.statistics import Estimate, estimate
-from t5x_like.study.sweep_folder import Entry, SweepFolder
+from t5x_like.study.report.measures import ACCURACY, BITS, MEASURES, Measure, read_scores
+from t5x_like.study.report.suite_scores import SuiteScores, suite_scores
+from t5x_like.study.statistics import Estimate, Score, estimate
+from t5x_like.study.sweep_folder import PRETRAIN, Entry, StageRecord, SweepFolder
 
 
 class State(enum.StrEnum):
@@ -33,12 +37,14 @@ class Run:
     metrics: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     evaluation: dict[str, Any] = dataclasses.field(default_factory=dict)  # This and the rest: finished runs only.
     probe: str | None = None
-    scores: dict[Measure, Score] = dataclasses.field(default_factory=dict)
+    scores: dict[Measure, Score] = dataclasses.field(default_factory=dict)  # Finetuning may have none.
+    evaluations: list[SuiteScores] = dataclasses.field(default_factory=list)  # Zero-shot, at the last step.
+    suites: dict[str, SuiteScores] = dataclasses.field(default_factory=dict)  # Those that the report compares.
 
 
 @dataclasses.dataclass(eq=False)
 class Cell:
-    """The seeds of one configuration. Those that finished were scored on the same held-out text."""
+    """The seeds of one configuration at one stage. Those that finished were scored on the same held-out text."""
 
     sweep: str
     name: str
@@ -46,10 +52,24 @@ class Cell:
     title: str  # Unique within the report.
     probe: str | None  # None until a seed finishes.
     runs: list[Run]
+    pretrained_as: dict[str, Any] = dataclasses.field(default_factory=dict)  # Architecture and objective, once known.
 
     @property
     def values(self) -> dict[str, Any]:
         return self.runs[0].entry.values
+
+    @property
+    def stage(self) -> str:
+        return self.runs[0].entry.stage
+
+    @property
+    def origin(self) -> str:
+        """Its label in pretraining."""
+        return self.label.removesuffix(_stage_suffix(self.stage))
+
+    @property
+    def trains_as(self) -> str:
+        return words.describe({field: self.record["config"][field] for field in ("architecture", "objective")})
 
     @property
     def finished(self) -> list[Run]:
@@ -68,14 +88,40 @@ class Cell:
         return {"parameters": cost["parameters"], "tokens": tokens, "flops": flops}
 
     def estimate(self, measure: Measure) -> Estimate:
-        return estimate([run.scores[measure].value for run in self.finished])
+        return estimate([run.scores[measure].value for run in self.finished if run.scores])
+
+    def suite_scores(self, suite: str, measure: Measure) -> dict[int, Score]:
+        """By seed."""
+        runs = [run for run in self.finished if suite in run.suites]
+        return {run.entry.seed: score for run in runs if (score := run.suites[suite].score(measure))}
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     label: str  # Unique within the report.
     folder: SweepFolder
-    cells: list[Cell]
+    models: list[Cell]  # At every stage.
+    findings: list[Finding]
+
+    @property
+    def cells(self) -> list[Cell]:
+        """After pretraining."""
+        return [cell for cell in self.models if cell.stage == PRETRAIN]
+
+    @property
+    def later(self) -> list[Cell]:
+        return [cell for cell in self.models if cell.stage != PRETRAIN]
+
+    def named(self, name: str) -> list[Cell]:
+        """STAGE/CELL is several cells if its seeds were scored on different texts."""
+        return [cell for cell in self.models if f"{cell.stage}/{cell.name}" == name]
+
+    def stage(self, name: str) -> StageRecord:
+        return _stage(self.folder, name)
+
+    def suite(self, name: str) -> SuiteScores | None:
+        """Any run's scores, for what all share: the sets, their sizes and chance."""
+        return next((run.suites[name] for cell in self.models for run in cell.runs if name in run.suites), None)
 
     @property
     def axes(self) -> list[str]:
@@ -91,8 +137,12 @@ class Study:
         return [cell for sweep in self.sweeps for cell in sweep.cells]
 
     @property
+    def models(self) -> list[Cell]:
+        return [cell for sweep in self.sweeps for cell in sweep.models]
+
+    @property
     def runs(self) -> list[Run]:
-        return [run for cell in self.cells for run in cell.runs]
+        return [run for cell in self.models for run in cell.runs]
 
     @property
     def comparable(self) -> dict[str, list[Cell]]:
@@ -105,7 +155,7 @@ class Study:
 
     @property
     def measures(self) -> Sequence[Measure]:
-        has_native = any("native" in run.evaluation["formats"] for run in self.runs if run.evaluation)
+        has_native = any("native" in run.evaluation["formats"] for cell in self.cells for run in cell.finished)
         return MEASURES if has_native else (BITS, ACCURACY)
 
 
@@ -126,21 +176,52 @@ def _first_distinct(*namings: list[str]) -> list[str]:
 
 
 def _read_sweep(folder: SweepFolder, sweep_label: str, alone: bool) -> Sweep:
-    by_name = defaultdict(list)
-    for entry in folder.entries:
-        by_name[entry.cell].append(_read_run(folder, entry))
-    labels = _first_distinct(
-        [words.describe(runs[0].entry.values) or name for name, runs in by_name.items()], list(by_name)
-    )
+    try:
+        findings = read_findings(folder.findings)
+    except UserError as error:
+        raise UserError(f"In the grid of {folder.path}, {error} Then run the sweep command again.") from error
+    order = {stage.name: number for number, stage in enumerate(folder.stages)}
+    grouped = defaultdict(list)
+    with progress(f"Reading {folder.path}", len(folder.entries)) as advance:
+        for entry in sorted(folder.entries, key=lambda entry: order.get(entry.stage, len(order))):
+            grouped[entry.stage, entry.cell].append(_read_run(folder, entry))
+            advance()
+    _choose_suites([run for runs in grouped.values() for run in runs], folder.suites)
+
+    described = {entry.cell: words.describe(entry.values) or entry.cell for entry in folder.entries}
+    labels = dict(zip(described, _first_distinct(list(described.values()), list(described)), strict=True))
     cells = []
-    for (name, runs), common in zip(by_name.items(), labels, strict=True):
+    for (stage, name), runs in grouped.items():
+        config = next((run.record["config"] for run in grouped.get((PRETRAIN, name), ()) if run.record), {})
+        began = {field: config.get(field) for field in ("architecture", "objective")}
         # Seeds that were scored on different text must not be averaged, so they become cells of their own.
         probes = list(dict.fromkeys(run.probe for run in runs if run.probe is not None))
         for probe in probes or [None]:
-            label = f"{common} ({words.probe_name(probe)})" if probe and len(probes) > 1 else common
+            text = f" ({words.probe_name(probe)})" if probe and len(probes) > 1 else ""
+            label = labels[name] + text + _stage_suffix(stage)
             own = [run for run in runs if not probes or (run.probe or probes[0]) == probe]
-            cells.append(Cell(sweep_label, name, label, label if alone else f"{sweep_label} / {label}", probe, own))
-    return Sweep(sweep_label, folder, cells)
+            title = label if alone else f"{sweep_label} / {label}"
+            cells.append(Cell(sweep_label, name, label, title, probe, own, began))
+    return Sweep(sweep_label, folder, cells, findings)
+
+
+def _stage(folder: SweepFolder, name: str) -> StageRecord:
+    return next((stage for stage in folder.stages if stage.name == name), StageRecord(name))
+
+
+def _stage_suffix(stage: str) -> str:
+    return "" if stage == PRETRAIN else f" → {stage}"
+
+
+def _choose_suites(runs: Sequence[Run], suites: Sequence[str]) -> None:
+    """Keeps each suite on the examples that most runs were scored on (the most of them, in a tie), so runs pair."""
+    for name in suites:
+        offers = [{x.fingerprint: x for x in reversed(run.evaluations) if x.name == name} for run in runs]
+        counts = Counter(fingerprint for offer in offers for fingerprint in offer)
+        chosen = max(counts, key=lambda sets: (counts[sets], sum(size for *_, size in sets)), default=())
+        for run, offer in zip(runs, offers, strict=True):
+            if chosen in offer:
+                run.suites[name] = offer[chosen]
 
 
 def _read_run(sweep: SweepFolder, entry: Entry) -> Run:
@@ -157,15 +238,23 @@ def _read_run(sweep: SweepFolder, entry: Entry) -> Run:
             cause = error_file.read_text(encoding="utf-8", errors="replace").strip().partition("\n")[0]
             run.state, run.reason = State.FAILED, cause
         elif run.record and folder.has("evaluation/continuation"):
-            evaluation = folder.read("evaluation/continuation")
-            scores = read_scores(evaluation)
-            if all(math.isfinite(score.value) for score in scores.values()):
-                run.state, run.reason = State.FINISHED, ""
-                run.evaluation, run.probe, run.scores = evaluation, str(evaluation["probe"]), scores
-            else:
-                run.state, run.reason = State.FAILED, "Its held-out scores are not finite."
+            _finish(run, sweep, folder.read("evaluation/continuation"))
+        elif run.record and done == steps and _stage(sweep, entry.stage).kind == "finetune":
+            _finish(run, sweep, {})  # A mixture of prompted sets need have no validation split.
     except UserError as error:
         return Run(entry, State.DAMAGED, str(error))
     except (KeyError, TypeError, ValueError) as error:
         return Run(entry, State.DAMAGED, f"A record in {folder.path} is incomplete ({error!r}).")
     return run
+
+
+def _finish(run: Run, sweep: SweepFolder, evaluation: dict[str, Any]) -> None:
+    scores = read_scores(evaluation) if evaluation else {}
+    last = (None, run.record["config"]["train"]["steps"])
+    results = read_results(sweep.run(run.entry)) if sweep.suites else []
+    suites = [suite_scores(x) for x in results if x.name in sweep.suites and x.step in last and not x.settings.shots]
+    if all(math.isfinite(score.value) for score in scores.values()) and all(suite.finite for suite in suites):
+        run.state, run.reason, run.scores, run.evaluations = State.FINISHED, "", scores, suites
+        run.evaluation, run.probe = evaluation, str(evaluation["probe"]) if evaluation else None
+    else:
+        run.state, run.reason = State.FAILED, "Its held-out scores are not finite."

@@ -1,64 +1,151 @@
 """The numbers behind the report, as CSV."""
 
 import csv
+import dataclasses
 import io
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from t5x_like.study.findings import Question
 from t5x_like.study.report import words
-from t5x_like.study.report.measures import MEASURES
-from t5x_like.study.report.results import Cell, Run, Study
+from t5x_like.study.report.evidence import Answer, Evidence, measure_of
+from t5x_like.study.report.measures import MEASURES, SUITE_MEASURES, Measure
+from t5x_like.study.report.results import Cell, Run, Study, Sweep
+from t5x_like.study.statistics import Estimate, Score, crossed_estimate
 
 _SCORES = [f"{measure.key}{suffix}" for measure in MEASURES for suffix in ("", "_stderr")]
 _INTERVALS = [f"{measure.key}{suffix}" for measure in MEASURES for suffix in ("", "_low", "_high")]
 _SIZES = ["parameters", "non_embedding_parameters"]
 _SPENT = ["step", "tokens", "flops", "seconds"]
 _CURVES = ["loss", "heldout_loss", "bits_per_byte", "native_bits_per_byte"]
+_VERDICTS = [
+    *("sweep", "finding", "judged_on", "finding_verdict", "first", "second", "metric", "within", "verdict", "seeds"),
+    *("paper_first", "paper_second", "ours_first", "ours_second", "first_at_chance", "second_at_chance", "lead"),
+    *("paper_speedup", "speedup", "speedup_is", "low", "high", "confidence", "reason"),
+]
 
 
 def results(study: Study) -> str:
     """A row for each run that should exist."""
-    rows = [_place(cell) | _outcome(run) for cell in study.cells for run in cell.runs]
-    return _csv(study, ["seed", "status", *_SCORES, *_SIZES, *_SPENT, "device", "devices", "probe", "reason"], rows)
+    rows = [
+        _place(cell) | _trained_as(sweep, cell) | _outcome(run)
+        for sweep in study.sweeps
+        for cell in sweep.models
+        for run in cell.runs
+    ]
+    suites = [key + suffix for key in _suite_columns(study) for suffix in ("", "_stderr")]
+    about = ["stage_architecture", "stage_objective", "device", "devices", "probe", "reason"]
+    return _csv([*_places(study), "seed", "status", *_SCORES, *suites, *_SIZES, *_SPENT, *about], rows)
 
 
 def summary(study: Study) -> str:
-    """A row for each cell."""
-    rows = []
-    for cell in study.cells:
+    """A row for each cell at each stage."""
+    rows, suites = [], _suite_columns(study)
+    for cell in study.models:
         row = _place(cell) | {"seeds": len(cell.finished), "probe": cell.probe} | (cell.budget if cell.record else {})
-        for measure in MEASURES if cell.finished else ():
-            mean, margin = cell.estimate(measure)
-            row[measure.key] = mean
-            if margin is not None:
-                row |= {f"{measure.key}_low": mean - margin, f"{measure.key}_high": mean + margin}
+        for measure in MEASURES if cell.probe else ():
+            row |= _interval(measure.key, cell.estimate(measure))
+        for key, (suite, measure) in suites.items():
+            if scores := list(cell.suite_scores(suite, measure).values()):
+                row |= _interval(key, crossed_estimate(scores))
         rows.append(row)
-    return _csv(study, ["seeds", *_INTERVALS, "parameters", "tokens", "flops", "probe"], rows)
+    scored = [key + suffix for key in suites for suffix in ("", "_low", "_high")]
+    return _csv([*_places(study), "seeds", *_INTERVALS, *scored, "parameters", "tokens", "flops", "probe"], rows)
+
+
+def sets(study: Study) -> str:
+    """A row for each set of each suite of each run."""
+    rows = [
+        _place(cell)
+        | {"seed": run.entry.seed, "suite": suite, "set": name}
+        | {"examples": found.examples, "prompts": found.prompts, "chance": found.chance}
+        | _with_errors({measure.key: score for measure, score in found.scores.items()})
+        for cell in study.models
+        for run in cell.runs
+        for suite, scores in run.suites.items()
+        for name, found in scores.sets.items()
+    ]
+    scores = [measure.key + suffix for measure in SUITE_MEASURES for suffix in ("", "_stderr")]
+    return _csv([*_places(study), "seed", "suite", "set", "examples", "prompts", "chance", *scores], rows)
+
+
+def verdicts(study: Study) -> str:
+    """A row for each comparison of each finding, and another for its proxy. Numbers are in the units shown."""
+    rows = []
+    for sweep in study.sweeps:
+        evidence = Evidence(sweep)
+        for finding, (proxy, judgement) in itertools.product(sweep.findings, evidence.judgements.items()):
+            about = {"sweep": sweep.label, "finding": finding.name, "judged_on": "proxy" if proxy else "metric"}
+            about["finding_verdict"] = judgement.findings[finding.name].value
+            rows += [about | {"reason": finding.not_covered}] * bool(finding.not_covered)
+            for comparison in finding.comparisons:
+                question = comparison.question(proxy)
+                row = about | dataclasses.asdict(question) | {"verdict": judgement.questions[question].value}
+                if question == comparison.question():
+                    names = ["paper_speedup"] if len(comparison.paper) == 1 else ["paper_first", "paper_second"]
+                    row |= zip(names, comparison.paper, strict=False)
+                rows.append(row | _answer(evidence, question, judgement.confidence))
+    return _csv(_VERDICTS, rows)
+
+
+def _answer(evidence: Evidence, question: Question, confidence: float) -> dict[str, Any]:
+    answer = evidence.answer(question, confidence)
+    if not isinstance(answer, Answer):
+        return {"reason": answer}
+    row: dict[str, Any] = {"seeds": answer.seeds, "confidence": confidence}
+    if found := answer.speedup:
+        return row | {"speedup": found.value, "speedup_is": found.kind, "low": found.low, "high": found.high}
+    for side, score, at_chance in zip(("first", "second"), answer.scores, answer.at_chance, strict=True):
+        row |= {f"ours_{side}": measure_of(question).scale * score, f"{side}_at_chance": at_chance}
+    return row | {"lead": answer.lead.value, "low": answer.lead.low, "high": answer.lead.high}
 
 
 def curves(study: Study) -> str:
     """A row for each logged step of each run."""
     rows = [
         logged | place | {"seed": run.entry.seed}
-        for cell in study.cells
+        for cell in study.models
         for place in [_place(cell)]
         for run in cell.runs
         for logged in run.metrics
     ]
     others = dict.fromkeys(name for run in study.runs for logged in run.metrics for name in logged)
-    return _csv(study, ["seed", *_SPENT, *_CURVES, *others], rows)
+    return _csv([*_places(study), "seed", *_SPENT, *_CURVES, *others], rows)
 
 
 def _place(cell: Cell) -> dict[str, Any]:
+    """The architecture and the objective are those of pretraining, at every stage."""
+    return {"sweep": cell.sweep, "cell": cell.name, "stage": cell.stage} | cell.pretrained_as | cell.values
+
+
+def _trained_as(sweep: Sweep, cell: Cell) -> dict[str, Any]:
     config = cell.record.get("config", {})
-    fixed = {field: config.get(field) for field in ("architecture", "objective")}
-    return {"sweep": cell.sweep, "cell": cell.name} | fixed | cell.values
+    objective = "finetuning" if sweep.stage(cell.stage).kind == "finetune" else config.get("objective")
+    return {"stage_architecture": config.get("architecture"), "stage_objective": objective}
+
+
+def _suite_columns(study: Study) -> dict[str, tuple[str, Measure]]:
+    found = [(name, suite) for sweep in study.sweeps for name in sweep.folder.suites if (suite := sweep.suite(name))]
+    return {f"{name}_{x.key}": (name, x) for name, suite in found for x in SUITE_MEASURES if suite.having(x)}
+
+
+def _interval(key: str, estimate: Estimate) -> dict[str, float]:
+    mean, margin = estimate
+    return {key: mean} | ({} if margin is None else {f"{key}_low": mean - margin, f"{key}_high": mean + margin})
+
+
+def _with_errors(scores: Mapping[str, Score | None]) -> dict[str, float]:
+    present = {key: score for key, score in scores.items() if score}
+    errors = {f"{key}_stderr": score.stderr for key, score in present.items() if score.examples > 1}
+    return {key: score.value for key, score in present.items()} | errors
 
 
 def _outcome(run: Run) -> dict[str, Any]:
     row = {"seed": run.entry.seed, "status": run.state.value, "probe": run.probe, "reason": run.reason}
-    for measure, score in run.scores.items():
-        row |= {measure.key: score.value, f"{measure.key}_stderr": score.stderr}
+    row |= _with_errors({measure.key: score for measure, score in run.scores.items()})
+    for name, suite in run.suites.items():
+        row |= _with_errors({f"{name}_{measure.key}": suite.score(measure) for measure in SUITE_MEASURES})
     if run.record:
         row |= {name: run.record["cost"][name] for name in _SIZES}
         row |= {name: run.record[name] for name in ("device", "devices")}
@@ -67,9 +154,12 @@ def _outcome(run: Run) -> dict[str, Any]:
     return row
 
 
-def _csv(study: Study, fields: Sequence[str], rows: Sequence[dict[str, Any]]) -> str:
-    axes = [axis for sweep in study.sweeps for axis in sweep.axes]
-    columns = dict.fromkeys(["sweep", "cell", "architecture", "objective", *axes, *fields])
+def _places(study: Study) -> list[str]:
+    return ["sweep", "cell", "architecture", "objective", *(x for sweep in study.sweeps for x in sweep.axes), "stage"]
+
+
+def _csv(fields: Sequence[str], rows: Sequence[dict[str, Any]]) -> str:
+    columns = dict.fromkeys(fields)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, columns))

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
 from t5x_like.study.report.measures import Measure
 from t5x_like.study.report.results import Cell
 from t5x_like.study.statistics import Estimate, crossed_estimate
@@ -43,5 +41,5 @@ def standings(cells: Sequence[Cell], measure: Measure) -> Standings:
 def gap(ahead: Cell, behind: Cell, measure: Measure) -> Estimate | None:
     """How much better `ahead` is, paired by seed and by example. None if the two finished no seed in common."""
     first, second = ({run.entry.seed: run.scores[measure] for run in cell.finished} for cell in (ahead, behind))
-    differences = [second[seed].per_example - first[seed].per_example for seed in first if seed in second]
-    return crossed_estimate(measure.sign * np.array(differences)) if differences else None
+    differences = [measure.sign * (second[seed] - first[seed]) for seed in first if seed in second]
+    return crossed_estimate(differences) if differences else None

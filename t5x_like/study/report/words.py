@@ -1,9 +1,12 @@
 """Names and numbers, as a reader wants them."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from t5x_like.study.speedup import Speedup
 
 _NAMES = {
     "causal_decoder": "Causal decoder",
@@ -40,6 +43,11 @@ def describe(values: dict[str, Any]) -> str:
     return " · ".join(parts + [f"{axis}={plain(value)}" for axis, value in values.items() if axis not in named])
 
 
+def slug(text: str) -> str:
+    """Safe in a file's name."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:80].strip("-")
+
+
 def probe_name(probe: str) -> str:
     return f"text {probe[:8]}"
 
@@ -65,6 +73,20 @@ def short(number: float) -> str:
 
 def scientific(number: float) -> str:
     return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
+def speedup(found: Speedup) -> str:
+    return {"measured": "", "below": "< ", "above": "> "}[found.kind] + _times(found.value)
+
+
+def speedup_interval(found: Speedup) -> str:
+    if found.low == 0:
+        return "unbounded" if math.isinf(found.high) else f"at most {_times(found.high)}"
+    return f"at least {_times(found.low)}" if math.isinf(found.high) else f"{_times(found.low)} to {_times(found.high)}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 10 else 1}f}×"
 
 
 def duration(seconds: float) -> str:

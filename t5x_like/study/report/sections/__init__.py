@@ -4,7 +4,19 @@ from collections.abc import Callable
 
 from t5x_like.study.report.document import Section
 from t5x_like.study.report.results import Study
-from t5x_like.study.report.sections import batches, cost, curves, grid, headline, ranking, runs
+from t5x_like.study.report.sections import (
+    adaptation,
+    batches,
+    cost,
+    curves,
+    findings,
+    grid,
+    headline,
+    ranking,
+    runs,
+    stages,
+    suites,
+)
 
 SECTIONS: tuple[Callable[[Study], Section | None], ...] = (
     headline.section,
@@ -12,6 +24,13 @@ SECTIONS: tuple[Callable[[Study], Section | None], ...] = (
     grid.section,
     ranking.section,
     curves.heldout,
+    findings.overview,
+    stages.section,
+    suites.section,
+    suites.overlap,
+    adaptation.section,
+    findings.details,
+    stages.rates,
     curves.training,
     batches.section,
     cost.section,

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -27,7 +26,7 @@ def section(study: Study) -> Section | None:
     cards: list[Block] = []
     for number, (text, cells) in enumerate(alike.items(), 1):
         example, titles = json.loads(text), [cell.title for cell in cells]
-        name = f"mask-{number}-{re.sub(r'[^A-Za-z0-9_]+', '-', cells[0].name)[:80]}".rstrip("-")
+        name = f"mask-{number}-{words.slug(cells[0].name)}".rstrip("-")
         blocks: list[Block] = [Figure(name, mask_figure(example), "Attention mask."), *_rows(example)]
         if len(titles) > 2:
             blocks.append(Paragraph(f"The same in: {'; '.join(titles)}."))
@@ -44,7 +43,8 @@ def _rows(example: dict[str, Any]) -> list[Tokens]:
 
 
 def _row(reader: str, stream: dict[str, Any], labels: list[Any]) -> Tokens:
-    tokens = zip(stream["segment"], map(Token, stream["pieces"], stream["special"], labels), strict=True)
+    pieces, labels = ([text and text.replace(" ", "▁") for text in texts] for texts in (stream["pieces"], labels))
+    tokens = zip(stream["segment"], map(Token, pieces, stream["special"], labels), strict=True)
     segments = itertools.groupby(tokens, key=lambda pair: pair[0])
     examples = [[token for _, token in pairs] for segment, pairs in segments if segment != 0]
     length, scored = sum(map(len, examples)), sum(label is not None for label in labels)

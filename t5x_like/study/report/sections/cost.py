@@ -11,15 +11,15 @@ _HEADER = ["Cell", "Parameters", "Non-embedding", "Steps", "Tokens", "FLOPs", "T
 
 
 def section(study: Study) -> Section | None:
-    rows = [_row(cell) for cell in study.cells if cell.record]
+    rows = [_row(cell) for cell in study.models if cell.record]
     if not rows:
         return None
     width = len(_HEADER) - all(row[-1] == "–" for row in rows)  # Utilisation needs a device whose peak is known.
     last = [run.metrics[-1] for run in study.runs if run.metrics]
     seconds, flops = (sum(logged[field] for logged in last) for field in ("seconds", "flops"))
     note = (
-        "Each figure is for one run; time and speed are medians over finished seeds. All runs together have trained "
-        f"for {words.duration(seconds)} and spent {words.scientific(flops)} FLOPs."
+        "Each figure is for one run of one stage; time and speed are medians over finished seeds. All runs together "
+        f"have trained for {words.duration(seconds)} and spent {words.scientific(flops)} FLOPs."
     )
     return Section("Parameters and cost", [Table(_HEADER[:width], [row[:width] for row in rows], note=note)])
 

@@ -1,7 +1,7 @@
 """Scores and losses over the course of training."""
 
 from t5x_like.study.report import words
-from t5x_like.study.report.charts import curve, curve_chart
+from t5x_like.study.report.charts import curve, curve_chart, sweep_palette
 from t5x_like.study.report.document import Block, Figure, Group, Heading, Paragraph, Section
 from t5x_like.study.report.measures import BITS, NATIVE_BITS
 from t5x_like.study.report.results import Study
@@ -46,4 +46,12 @@ def training(study: Study) -> Section | None:
     if started := [cell for cell in study.cells if not cell.finished and any(run.metrics for run in cell.runs)]:
         chart = curve_chart(started, "tokens", ["loss"], "Training loss (own objective)")
         figures.append(Figure("loss-unfinished", chart, "Training loss so far, of the cells with no finished run."))
+    for sweep in study.sweeps:
+        colours = {cell.name: colour for cell, colour in sweep_palette(study, sweep).items()}
+        for stage in (stage.name for stage in sweep.folder.stages if stage.kind == "finetune"):
+            if cells := [cell for cell in sweep.later if cell.stage == stage and len(curve(cell, "tokens", ["loss"]))]:
+                own = {cell: colours[cell.name] for cell in cells if cell.name in colours}
+                chart = curve_chart(cells, "tokens", ["loss"], "Finetuning loss", own)
+                name = f"loss-{len(figures) + 1}-{words.slug(stage)}"
+                figures.append(Figure(name, chart, f"Training loss in the stage {stage}."))
     return Section("Training losses", [Paragraph(_WARNING, "warning"), Group(figures)]) if figures else None

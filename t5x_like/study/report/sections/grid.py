@@ -1,10 +1,12 @@
 """Every cell's scores, with intervals over seeds."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from t5x_like.study.report import words
-from t5x_like.study.report.document import Block, Group, Heading, Paragraph, Section, Table, Value
-from t5x_like.study.report.measures import NATIVE_BITS, Measure
+from t5x_like.study.report.document import Block, Group, Heading, Paragraph, Section, Table, Value, shaded
+from t5x_like.study.report.measures import BITS, NATIVE_BITS, Measure
 from t5x_like.study.report.results import Cell, Study, Sweep
 from t5x_like.study.report.sections.headline import BUDGETS
 
@@ -14,31 +16,48 @@ _INTERVALS = "Means over seeds, ± the 95% t-interval. Bold marks the best mean,
 
 
 def section(study: Study) -> Section:
-    blocks: list[Block] = [Paragraph(_method(study))] if study.comparable else []
+    blocks: list[Block] = list(_method(study)) if study.comparable else []
     for sweep in study.sweeps:
         if len(study.sweeps) > 1:
             blocks.append(Heading(sweep.label))
         matched = f"Budgets are matched on {BUDGETS.get(sweep.folder.match, sweep.folder.match)}."
         blocks.append(Paragraph(f"{sweep.folder.description} {matched}"))
         if _is_matrix(sweep):
-            blocks += [Group([_matrix(sweep, measure) for measure in study.measures]), Paragraph(_INTERVALS)]
+            blocks += [Group([_matrix(sweep, measure) for measure in study.measures]), Paragraph(_INTERVALS, "note")]
         else:
             blocks.append(listing(study, sweep))
+        blocks += _cautions(sweep)
     return Section("The grid", blocks)
 
 
-def _method(study: Study) -> str:
-    text = (
+def _cautions(sweep: Sweep) -> Iterator[Paragraph]:
+    if any(len(cell.finished) == 2 for cell in sweep.cells):
+        yield Paragraph("Two seeds give wide intervals: 12.7 standard errors, against 4.3 for three.", "note")
+    alike = defaultdict(list)
+    for cell in (cell for cell in sweep.cells if cell.finished):
+        alike[tuple(round(run.scores[BITS].value, 5) for run in cell.finished)].append(cell.label)
+    for labels in (labels for labels in alike.values() if len(labels) > 1):
+        text = (
+            f"{words.series(labels)} have the same scores in every seed, so one's curve hides the other's. What "
+            "differs between them has no effect here, as the mask over the input has none in a model of one layer."
+        )
+        yield Paragraph(text, "warning")
+
+
+def _method(study: Study) -> Iterator[Paragraph]:
+    yield Paragraph(
         "Every model reads a prefix of held-out text and is scored on what follows. Bits per byte is how much it is "
-        "surprised by the true continuation (lower is better). Accuracy is how often it picks that continuation from "
-        "among other examples' (higher is better)."
+        "surprised by the true continuation (lower is better). For accuracy, examples form small groups, and each "
+        "prefix picks one of its group's continuations: the one whose log-probability after this prefix most exceeds "
+        "its mean over the group's prefixes. Text that is likely after anything thus has no advantage."
     )
     if NATIVE_BITS in study.measures:
-        text += (
-            " With a plain prompt the model gets the prefix alone, as in Wang et al. (2022). In its own format a "
-            "denoising model also gets a sentinel that marks the gap; for other models the two are the same."
+        yield Paragraph(
+            "With a plain prompt the model gets the prefix alone, as in Wang et al. (2022). In its own format a "
+            "denoising model also gets a sentinel that marks the gap, and its probabilities are renormalised without "
+            "the end token and the sentinels, so that it is not charged for expecting a short gap. Other models have "
+            "one format, and no such allowance."
         )
-    return text
 
 
 def listing(study: Study, sweep: Sweep) -> Table:
@@ -81,8 +100,6 @@ def _column(sweep: Sweep, measure: Measure) -> _Column:
     column = {cell: Value("–", "no result") for cell in sweep.cells}
     for cell, (mean, margin) in scores.items():
         peers = [measure.sign * score.mean for peer, score in scores.items() if peer.probe == cell.probe]
-        best, worst = min(peers), max(peers)
-        shade = (worst - measure.sign * mean) / (worst - best) if worst > best else None
         detail = "(1 seed)" if margin is None else f"± {measure.show(margin)}"
-        column[cell] = Value(measure.show(mean), detail, best=shade == 1, shade=shade)
+        column[cell] = shaded(measure.show(mean), detail, measure.sign * mean, peers)
     return column

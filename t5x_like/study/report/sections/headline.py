@@ -6,6 +6,7 @@ from t5x_like.study.report import words
 from t5x_like.study.report.document import Block, Facts, Heading, Paragraph, Section
 from t5x_like.study.report.measures import BITS, NATIVE_BITS
 from t5x_like.study.report.results import Cell, State, Study
+from t5x_like.study.report.sections import findings, stages
 from t5x_like.study.report.standings import Standings, standings
 
 BUDGETS = {"parameters": "parameters", "tokens": "training tokens", "flops": "training FLOPs"}
@@ -30,6 +31,15 @@ def section(study: Study) -> Section:
         absent = sum(cell.probe is None for cell in study.cells)
         details = [_evidence(result), *_own_format(study, cells, result), *_unequal_budgets(cells)]
         blocks += [Paragraph(_verdict(result, absent), "lead"), Paragraph(" ".join(details))]
+    for sweep in study.sweeps:
+        where = f" of {sweep.label}" * (len(study.sweeps) > 1)
+        if verdicts := list(findings.tally(sweep)):
+            covered = sum(bool(finding.comparisons) for finding in sweep.findings)
+            text = f"The grid{where} covers {covered} of its {words.count(len(sweep.findings), 'finding')}."
+            blocks.append(Paragraph(" ".join([text, *verdicts])))
+        if skipped := stages.not_run(sweep):
+            text = f"Stages{where} that did not run: {', '.join(skipped)}."
+            blocks.append(Paragraph(" ".join([text, *dict.fromkeys(skipped.values())]), "warning"))
     return Section("Summary", [*blocks, _facts(study)])
 
 
@@ -43,12 +53,17 @@ def _verdict(result: Standings, absent: int) -> str:
     if not result.testable:
         return f"No winner can be named from one seed. So far {leader} has the best score."
     rivals = words.series([cell.title for cell in result.contenders], most=2)
+    if next(iter(result.gaps)) not in result.contenders:
+        beaten = f"{len(result.gaps) - len(result.contenders)} of the {len(result.gaps)} other cells"
+        return f"{leader} leads, and the seeds resolve its lead over {beaten}. They do not separate it from {rivals}."
     return f"No clear winner: {leader} has the best mean, but these runs do not separate it from {rivals}."
 
 
 def _evidence(result: Standings) -> str:
     score, seeds = result.leader.estimate(BITS), words.count(len(result.leader.finished), "seed")
-    text = f"Given a plain prompt, it needs {BITS.show(score.mean)} bits for each byte of the continuation ({seeds})."
+    text = (
+        f"After pretraining, it needs {BITS.show(score.mean)} bits for each byte that follows a plain prompt ({seeds})."
+    )
     if not result.gaps:
         return text
     second, behind = next(iter(result.gaps.items()))

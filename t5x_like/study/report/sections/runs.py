@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from t5x_like.study.report import words
 from t5x_like.study.report.document import Paragraph, Section, Table
 from t5x_like.study.report.results import Run, State, Study
+from t5x_like.study.sweep_folder import PRETRAIN
 
 
 def without_result(study: Study) -> Section | None:
     seeds = defaultdict(list)
-    for cell in study.cells:
+    for cell in study.models:
         for run in cell.runs:
             if run.state is not State.FINISHED:
                 seeds[cell.title, run.state.value, run.reason].append(str(run.entry.seed))
@@ -41,7 +42,7 @@ def _settings(run: Run) -> dict[str, str]:
         "Mesh": ", ".join(f"{axis}={size}" for axis, size in record["mesh"].items()),
         "Data fingerprint": words.plain(record["data_fingerprint"]),
     }
-    if run.probe is not None:
+    if run.probe is not None and run.entry.stage == PRETRAIN:
         settings["Held-out text"] = (
             f"{run.probe[:8]}: {words.count(evaluation['examples'], 'example')}, each a prefix of "
             f"{evaluation['prefix_bytes']:,} bytes and a continuation of {evaluation['continuation_bytes']:,}, "

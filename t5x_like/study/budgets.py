@@ -1,0 +1,36 @@
+"""Gives jobs equal budgets, by changing only fields that the grid leaves open."""
+
+from collections.abc import Callable, Collection
+
+from t5x_like.runtime.config import Config
+from t5x_like.training.job import Job
+
+JobOf = Callable[[Config], Job]
+
+
+def spent(job: Job, match: str) -> int:
+    """A whole run's FLOPs if those are matched, and its tokens otherwise."""
+    return job.config.train.steps * (job.cost.flops_per_step if match == "flops" else job.cost.tokens_per_step)
+
+
+def with_steps(job: Job, budget: float, match: str, job_of: JobOf) -> Job:
+    steps = max(round(budget * job.config.train.steps / spent(job, match)), 1)
+    return job if steps == job.config.train.steps else job_of(job.config.override({"train.steps": steps}))
+
+
+def with_rows(job: Job, job_of: JobOf) -> Job:
+    """An encoder-decoder's prefix LM row holds two examples. Half the rows keep steps and schedule alike."""
+    rows, rest = divmod(job.config.train.batch_size, job.loader.examples_per_row)
+    return job if rest or job.loader.examples_per_row == 1 else job_of(job.config.override({"train.batch_size": rows}))
+
+
+def with_parameters(job: Job, target: int, fixed: Collection[str], job_of: JobOf) -> Job:
+    """The layers that come nearest `target` outside the embeddings, then the feed-forward size that closes the gap."""
+    for name, unit in (("layers", 1), ("mlp_size", 8)):
+        field, value, here = f"model.{name}", getattr(job.config.model, name), job.cost.non_embedding_parameters
+        if field in fixed or here == target:
+            continue
+        # The count is linear in both. It is flat if `init_from` decides the shape.
+        if slope := job_of(job.config.override({field: value + unit})).cost.non_embedding_parameters - here:
+            job = job_of(job.config.override({field: max(value + unit * round((target - here) / slope), unit)}))
+    return job

@@ -1,0 +1,115 @@
+"""A finding is a claim that a grid can test: comparisons between its models, with the numbers that were published."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from t5x_like import schema
+from t5x_like.errors import UserError, unknown
+
+CHANCE = "chance"
+HELDOUT, SPEEDUP = "heldout", "speedup"
+# A metric is SOURCE/MEASURE. Any other source is the name of a suite.
+_MEASURES = {
+    HELDOUT: ("bits_per_byte", "accuracy", "native_bits_per_byte", "native_accuracy"),
+    SPEEDUP: ("final", "reached"),
+}
+_SUITE_MEASURES = ("acc", "exact_match", "probability", "logprob", "bits_per_byte")
+_WITH_CHANCE = ("acc", "probability", "accuracy", "native_accuracy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Is `first` better than `second`? Or, given `within`, is it level with it?"""
+
+    first: str  # STAGE/CELL
+    second: str  # STAGE/CELL, or "chance".
+    metric: str
+    within: float | None = None  # In the units shown: points, for a metric in percent.
+
+    @property
+    def source(self) -> str:
+        return self.metric.rpartition("/")[0]
+
+    @property
+    def measure(self) -> str:
+        return self.metric.rpartition("/")[2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    first: str = ""
+    second: str = ""
+    metric: str = ""
+    within: float | None = None
+    paper: tuple[float, ...] = ()  # The two published scores, or the speed-up.
+    proxy: str = ""  # A metric that still moves in small models. It gets a verdict of its own.
+    proxy_within: float | None = None
+
+    def question(self, proxy: bool = False) -> Question:
+        """A comparison without a proxy is asked on its own metric both times."""
+        if proxy and self.proxy:
+            return Question(self.first, self.second, self.proxy, self.proxy_within)
+        return Question(self.first, self.second, self.metric, self.within)
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    name: str = ""
+    claim: str = ""
+    comparisons: tuple[Comparison, ...] = ()  # The claim is that all of them hold.
+    note: str = ""
+    not_covered: str = ""  # Why the grid cannot test it.
+
+
+def read_findings(findings: Sequence[Mapping[str, Any]]) -> list[Finding]:
+    """Refuses a malformed finding. Whether its models ran is for the report to say."""
+    if not isinstance(findings, list | tuple):
+        raise UserError(f"findings is a {type(findings).__name__}. Give a tuple of dicts, one for each finding.")
+    found = []
+    for number, given in enumerate(findings):
+        try:
+            found.append(_finding(given))
+        except UserError as error:
+            raise UserError(f"findings[{number}]: {str(error).replace('config field', 'field')}") from error
+    if repeated := [name for name, count in Counter(finding.name for finding in found).items() if count > 1]:
+        raise UserError(f"Two findings are named '{repeated[0]}'. Give each its own name.")
+    return found
+
+
+def _finding(given: Any) -> Finding:
+    if not isinstance(given, Mapping):
+        raise UserError(f"It is a {type(given).__name__}. Give a dict with a name, a claim and comparisons.")
+    finding = schema.build(Finding, given)
+    if not (finding.name and finding.claim):
+        raise UserError("It lacks a name or a claim. Give both.")
+    if bool(finding.comparisons) == bool(finding.not_covered):
+        raise UserError("Give either comparisons, or not_covered with the reason why the grid cannot test it.")
+    for comparison in finding.comparisons:
+        _check(comparison.question())
+        _check(comparison.question(proxy=True))
+        if comparison.proxy and (comparison.within is None) != (comparison.proxy_within is None):
+            raise UserError("A comparison with a proxy has only one of within and proxy_within. Give both or neither.")
+        wanted = "the speed-up" if comparison.question().source == SPEEDUP else "the scores of first and second"
+        if len(comparison.paper) not in (0, 1 if comparison.question().source == SPEEDUP else 2):
+            raise UserError(f"paper is {list(comparison.paper)}. Give a list with {wanted}, or leave it out.")
+    return finding
+
+
+def _check(question: Question) -> None:
+    for model in [question.first] + [question.second] * (question.second != CHANCE):
+        if model.count("/") != 1 or not all(model.split("/")):
+            raise UserError(f"A comparison names the model '{model}'. Write STAGE/CELL: 'pretrain/causal_decoder-lm'.")
+    if question.first == question.second:
+        raise UserError(f"'{question.first}' is compared with itself. Name another model as second.")
+    if not question.source:
+        raise UserError(f"A metric is '{question.metric}'. Write SOURCE/MEASURE: 't0/acc' or 'heldout/bits_per_byte'.")
+    if question.measure not in (measures := _MEASURES.get(question.source, _SUITE_MEASURES)):
+        raise unknown(f"measure of {question.source}", question.measure, measures)
+    if question.second == CHANCE and question.measure not in _WITH_CHANCE:
+        raise UserError(f"{question.metric} has no chance level. Compare with chance on an accuracy or a probability.")
+    if question.within is not None and question.source == SPEEDUP:
+        raise UserError("A speed-up is tested for being above 1. Leave out within.")
+    if question.within is not None and question.within <= 0:
+        raise UserError(f"A comparison's margin is {question.within:g}. It must be above 0.")

@@ -1,0 +1,148 @@
+"""From a grid to a recipe for each stage of each cell, with budgets matched and nothing trained or written."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from t5x_like.data.config import DataConfig
+from t5x_like.data.loader import open_supply
+from t5x_like.data.supply import Supply
+from t5x_like.data.tokenizers import Tokenizer
+from t5x_like.data.user_code import load_module
+from t5x_like.errors import UserError
+from t5x_like.progress import log
+from t5x_like.runtime.config import Config, load_config
+from t5x_like.study import budgets
+from t5x_like.study.grid import Grid, cell_name
+from t5x_like.study.stages import Stage
+from t5x_like.study.sweep_folder import PRETRAIN
+from t5x_like.training.job import Job
+
+_RATE = "train.learning_rate"
+_TOLERANCE = 0.02
+SupplyOf = Callable[[DataConfig, tuple[str, ...]], Supply]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """One stage of one cell, for any seed."""
+
+    cell: str
+    values: dict[str, Any]  # The cell's, in pretraining.
+    stage: Stage
+    parent: "Recipe | None" = None
+    job: Job | None = None
+    refusal: str = ""  # Why it has no job.
+    examples: int = 0  # The batch size as it was given, which an adaptation's rows are counted from again.
+    budget: int = 0  # Of pretraining. Later stages take a share of it.
+    picked_rate: bool = False  # Whether it trains at the rate that its cell's trials pick.
+
+    @property
+    def lacks_data(self) -> bool:
+        return self.job is not None and isinstance(self.job.loader.supply, _Unprepared)
+
+
+class _Unprepared(Supply):
+    """Stands in for a multitask mixture, whose rows have a known size before there is any task data."""
+
+    fingerprint, has_inputs, has_validation = "", True, False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """A job reads pairs ahead of training only to see whether an encoder can learn them."""
+        raise UserError("An encoder cannot write the answers of prompted sets. Leave its cell out of this stage.")
+
+    text = pairs = heldout = _refuse
+
+
+def plan(grid: Grid, overrides: Mapping[str, Any]) -> list[Recipe]:
+    """Stage by stage. `overrides` apply to every cell, and to later stages unless those set the same field."""
+    supply_of = functools.cache(_supply)
+    recipes = _some_can_train(_pretraining(grid, overrides, supply_of), "")
+    for stage in grid.stages:
+        parents = {recipe.cell: recipe for recipe in recipes if recipe.stage.name == stage.after}
+        later = [_later(parents[cell], stage, grid.match, supply_of) for cell in stage.select(list(parents))]
+        recipes += _some_can_train(later, f"In the stage {stage.name}: ")
+    return recipes
+
+
+def _supply(data: DataConfig, imports: tuple[str, ...]) -> Supply:
+    for name in imports:
+        load_module(name)
+    return open_supply(data)
+
+
+def _some_can_train(recipes: list[Recipe], place: str) -> list[Recipe]:
+    """A mistake that every cell of a stage meets stops the sweep at once."""
+    blamed = [recipe for recipe in recipes if recipe.parent is None or recipe.parent.job]
+    if blamed and not any(recipe.job for recipe in blamed):
+        raise UserError(place + blamed[0].refusal)
+    return recipes
+
+
+def _pretraining(grid: Grid, overrides: Mapping[str, Any], supply_of: SupplyOf) -> list[Recipe]:
+    cells = grid.cell_values()
+    if grid.learning_rates and _RATE in cells[0]:
+        raise UserError(f"The grid has both learning_rates to pick from and an axis {_RATE}. Keep one.")
+    varied = {*cells[0], "seed", *([_RATE] if grid.learning_rates else [])}
+    if fixed := [field for field in overrides if field in varied]:
+        remedy = "Use --seeds" if fixed[0] == "seed" else "Edit the grid"
+        raise UserError(f"The grid varies {fixed[0]}, so --config.{fixed[0]} cannot fix it. {remedy}.")
+
+    def job_of(config: Config) -> Job:
+        return Job.of(config, supply_of(config.data, config.imports))
+
+    recipes, first = [], None
+    for values in cells:
+        recipe = Recipe(cell_name(values), values, Stage(PRETRAIN), picked_rate=bool(grid.learning_rates))
+        try:
+            config = load_config(grid.config, {**grid.overrides, **overrides, **values})
+            job = job_of(config) if "train.batch_size" in values else budgets.with_rows(job_of(config), job_of)
+            if first and grid.match == "parameters":
+                job = budgets.with_parameters(job, first.cost.non_embedding_parameters, values, job_of)
+                _compare(recipe, "parameters", job.cost.non_embedding_parameters, first.cost.non_embedding_parameters)
+        except UserError as error:
+            recipes.append(dataclasses.replace(recipe, refusal=str(error)))
+            continue
+        first = first or job
+        budget = budgets.spent(job if "train.steps" in values else first, grid.match)
+        job = budgets.with_steps(job, budget, grid.match, job_of)
+        _compare(recipe, "FLOPs" if grid.match == "flops" else "tokens", budgets.spent(job, grid.match), budget)
+        recipes.append(dataclasses.replace(recipe, job=job, examples=config.train.batch_size, budget=budget))
+    return recipes
+
+
+def _compare(recipe: Recipe, unit: str, found: int, wanted: int) -> None:
+    if abs(found / wanted - 1) > _TOLERANCE:
+        log.warning(f"{recipe.cell} has {found / wanted:.0%} of the first cell's {unit}, and can come no nearer.")
+
+
+def _later(parent: Recipe, stage: Stage, match: str, supply_of: SupplyOf) -> Recipe:
+    changes, share = stage.changes(parent.cell), stage.share_of(parent.cell)
+    recipe = dataclasses.replace(
+        parent, stage=stage, parent=parent, job=None, picked_rate=parent.picked_rate and _RATE not in changes
+    )
+    if (start := parent.job) is None:
+        return recipe
+
+    own_data = bool({"data.path", "data.task"} & set(changes))
+    # The mixture is for the first finetuning. One that follows it keeps the store, if that was the grid's own.
+    on_mixture = stage.kind == "finetune" and not own_data and (parent.stage.kind != "finetune" or parent.lacks_data)
+
+    def job_of(config: Config) -> Job:
+        supply = _Unprepared(start.loader.supply.tokenizer) if on_mixture else supply_of(config.data, config.imports)
+        return Job.of(config, supply, start)
+
+    origin = {"init_from": f"{parent.cell}/{parent.stage.name}", "init_step": start.config.train.steps}
+    origin |= {"train.batch_size": parent.examples} | ({"data.path": "", "data.task": ""} if own_data else {})
+    try:
+        config = start.config.override(origin | changes)
+        job = job_of(config) if "train.batch_size" in parent.values else budgets.with_rows(job_of(config), job_of)
+    except UserError as error:
+        return dataclasses.replace(recipe, refusal=str(error))
+    if "train.steps" not in changes:
+        job = budgets.with_steps(job, share * parent.budget, match, job_of)
+    return dataclasses.replace(recipe, job=job, examples=config.train.batch_size)

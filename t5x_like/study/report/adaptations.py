@@ -1,0 +1,58 @@
+"""Which runs are adaptations, which from-scratch runs they can be raced against, and the curves of both."""
+
+from typing import Any
+
+import numpy as np
+
+from t5x_like.study.report.results import Cell, Run, Sweep
+from t5x_like.study.speedup import Curves
+
+_SWITCHED = ("architecture", "objective", "objective_args")
+
+
+def adaptations(sweep: Sweep) -> list[Cell]:
+    """Not those that only train on as they began."""
+    began = {cell.name: _setting(cell) for cell in sweep.cells if cell.record}
+    later = [cell for cell in sweep.later if sweep.stage(cell.stage).kind == "adapt" and cell.finished]
+    return [cell for cell in later if _setting(cell) != began.get(cell.name)]
+
+
+def baselines(sweep: Sweep, adapted: Cell) -> list[Cell]:
+    """The cells with the same held-out loss and the same place on every other axis. Its own architecture is first."""
+
+    def elsewhere(cell: Cell) -> dict[str, Any]:
+        return {axis: value for axis, value in cell.values.items() if not axis.startswith(_SWITCHED)}
+
+    cells = [cell for cell in sweep.cells if cell.finished and elsewhere(cell) == elsewhere(adapted)]
+    alike = [cell for cell in cells if same_loss(cell, adapted)]
+    return sorted(alike, key=lambda cell: _setting(cell) != _setting(adapted))
+
+
+def same_loss(first: Cell, second: Cell) -> bool:
+    """Whether the two predict the same held-out tokens from the same text. The two decoders share their rows."""
+
+    def task(cell: Cell) -> list[Any]:
+        config = cell.record["config"]
+        rows = config["train"]["batch_size"] * config["heldout"]["batches"]
+        layout = config["architecture"].removeprefix("non")
+        return [layout, *_setting(cell)[1:], cell.record["data_fingerprint"], config["data"]["length"], rows]
+
+    return task(first) == task(second)
+
+
+def paired_curves(adapted: Cell, scratch: Cell) -> tuple[Curves, Curves] | None:
+    """Over the seeds that both finished. None if there is none, or no held-out loss."""
+    first, second = ({run.entry.seed: run for run in cell.finished} for cell in (adapted, scratch))
+    seeds = [seed for seed in first if seed in second]
+    own, other = (_curves([runs[seed] for seed in seeds]) if seeds else None for runs in (first, second))
+    return (own, other) if own and other else None
+
+
+def _curves(runs: list[Run]) -> Curves | None:
+    losses = [{row["tokens"]: row["heldout_loss"] for row in run.metrics if "heldout_loss" in row} for run in runs]
+    tokens = sorted(set.intersection(*map(set, losses)))
+    return Curves(np.array(tokens, float), np.array([[row[x] for x in tokens] for row in losses])) if tokens else None
+
+
+def _setting(cell: Cell) -> list[Any]:
+    return [cell.record["config"].get(field) for field in _SWITCHED]

@@ -1,0 +1,109 @@
+"""Answers the questions of a sweep's findings from its runs."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from t5x_like.study.findings import CHANCE, HELDOUT, SPEEDUP, Question
+from t5x_like.study.report.adaptations import paired_curves, same_loss
+from t5x_like.study.report.measures import MEASURES, SUITE_MEASURES, Measure
+from t5x_like.study.report.results import Cell, Sweep
+from t5x_like.study.speedup import Speedup, final_speedup, reached_speedup
+from t5x_like.study.statistics import Score, crossed_estimate, near_chance
+from t5x_like.study.verdicts import Judgement, Lead, judge
+
+
+class Answer(NamedTuple):
+    lead: Lead  # In the units shown. For a speed-up, how far it is above 1.
+    seeds: int
+    scores: tuple[float, ...] = ()  # Of first and second, over the seeds that they share.
+    at_chance: tuple[bool, ...] = ()
+    speedup: Speedup | None = None
+
+
+class _Unanswered(Exception):
+    """Says why."""
+
+
+class Evidence:
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep = sweep
+
+    @functools.cached_property
+    def judgements(self) -> dict[bool, Judgement]:
+        """On the findings' own metrics (False), and on their proxies (True)."""
+        comparisons = [comparison for finding in self.sweep.findings for comparison in finding.comparisons]
+        columns = (False, True) if any(comparison.proxy for comparison in comparisons) else (False,)
+        return {proxy: judge(self.sweep.findings, self._lead, proxy) for proxy in columns}
+
+    def answer(self, question: Question, confidence: float) -> Answer | str:
+        """Or why there is none."""
+        try:
+            return (self._race if question.source == SPEEDUP else self._compare)(question, confidence)
+        except _Unanswered as reason:
+            return str(reason)
+
+    def _lead(self, question: Question, confidence: float) -> Lead | None:
+        found = self.answer(question, confidence)
+        return found.lead if isinstance(found, Answer) else None
+
+    def _race(self, question: Question, confidence: float) -> Answer:
+        adapted, scratch = self._model(question.first), self._model(question.second)
+        if not same_loss(adapted, scratch):
+            raise _Unanswered("The two held-out losses are of different tasks.")
+        if (curves := paired_curves(adapted, scratch)) is None:
+            raise _Unanswered("No seed has a held-out loss for both.")
+        found = (final_speedup if question.measure == "final" else reached_speedup)(*curves, confidence)
+        return Answer(Lead(found.value - 1, found.low - 1, found.high - 1), len(curves[0].losses), speedup=found)
+
+    def _compare(self, question: Question, confidence: float) -> Answer:
+        measure = measure_of(question)
+        cells = [self._model(name) for name in (question.first, question.second) if name != CHANCE]
+        if question.source == HELDOUT and len({cell.probe for cell in cells}) > 1:
+            raise _Unanswered("The two were scored on different held-out texts.")
+        by_seed, levels = zip(*(self._scores(cell, question.source, measure) for cell in cells), strict=True)
+        if not (seeds := sorted(set.intersection(*map(set, by_seed)))):
+            raise _Unanswered("No seed has a score for both.")
+        sides, chance = [[scores[seed] for seed in seeds] for scores in by_seed], levels[0]
+        means = [float(np.mean([score.value for score in side])) for side in sides]
+        at_chance = [chance is not None and near_chance(side, chance) for side in sides]
+        if question.second == CHANCE:
+            if chance is None:
+                raise _Unanswered(f"{question.metric} has no chance level.")
+            gaps, means, at_chance = [score - chance for score in sides[0]], [*means, chance], [*at_chance, False]
+        else:
+            gaps = [first - second for first, second in zip(*sides, strict=True)]
+
+        mean, margin = crossed_estimate([-measure.sign * measure.scale * gap for gap in gaps], confidence)
+        lead = Lead(mean) if margin is None else Lead(mean, mean - margin, mean + margin, all(at_chance))
+        return Answer(lead, len(seeds), tuple(means), tuple(at_chance))
+
+    def _scores(self, cell: Cell, source: str, measure: Measure) -> tuple[dict[int, Score], float | None]:
+        """By seed, with the chance level."""
+        if source == HELDOUT:
+            if cell.probe is None:
+                raise _Unanswered(f"The stage {cell.stage} has no held-out text.")
+            runs = [run for run in cell.finished if run.scores]
+            chance = 1 / runs[0].evaluation["choices"] if measure.percent else None
+            return {run.entry.seed: run.scores[measure] for run in runs}, chance
+        if (suite := self.sweep.suite(source)) is None:
+            raise _Unanswered(f"The suite {source} was not evaluated.")
+        if not (scores := cell.suite_scores(source, measure)):
+            raise _Unanswered(f"{cell.stage}/{cell.name} has no {source}/{measure.key}.")
+        return scores, suite.chance(measure)
+
+    def _model(self, name: str) -> Cell:
+        cells = self.sweep.named(name)
+        if not cells:
+            stage = name.partition("/")[0]
+            ran = any(cell.stage == stage for cell in self.sweep.models)
+            raise _Unanswered(f"The sweep has no {name}." if ran else f"The stage {stage} did not run.")
+        if not (best := max(cells, key=lambda cell: len(cell.finished))).finished:
+            raise _Unanswered(f"No run of {name} has finished.")
+        return best
+
+
+def measure_of(question: Question) -> Measure:
+    measures = MEASURES if question.source == HELDOUT else SUITE_MEASURES
+    return next(measure for measure in measures if measure.key == question.measure)

@@ -1,0 +1,164 @@
+"""The published findings, ours beside them, and a verdict on each."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from t5x_like.study.findings import CHANCE, SPEEDUP, Comparison, Finding, Question
+from t5x_like.study.report import words
+from t5x_like.study.report.document import Block, Heading, Paragraph, Section, Table, Tone, Value
+from t5x_like.study.report.evidence import Answer, Evidence, measure_of
+from t5x_like.study.report.results import Study, Sweep
+from t5x_like.study.statistics import critical_value
+from t5x_like.study.verdicts import ERROR_RATE, Judgement, Verdict
+
+COLUMNS = {False: "the paper's metric", True: "the small-model measure"}
+_TONES: dict[Verdict, Tone] = {
+    Verdict.REPRODUCED: "good",
+    Verdict.CONTRADICTED: "bad",
+    Verdict.NOT_RESOLVED: "open",
+    Verdict.NOT_RUN: "absent",
+}
+_RULE = (
+    "A finding is reproduced when all of its comparisons are, and contradicted when any is. Not resolved means that "
+    "these runs cannot tell, not that there is no difference."
+)
+_PROXIES = (
+    " Accuracy stays at chance in small models, so each finding is judged again on a measure that still moves, which "
+    "the grid fixed beforehand. That verdict is about that measure, and does not show that the paper's metric would "
+    "agree."
+)
+_READING = (
+    "A lead is how much better the first model is, so positive agrees with “over” whatever the measure. Its interval "
+    "is paired by seed and by example, and corrected for the number of comparisons. A speed-up's is over seeds only. "
+    "† marks a score that does not differ from chance; two such models are never called level."
+)
+
+
+def overview(study: Study) -> Section | None:
+    blocks: list[Block] = []
+    for sweep in (sweep for sweep in study.sweeps if sweep.findings):
+        evidence = Evidence(sweep)
+        blocks += [Heading(sweep.label)] * (len(study.sweeps) > 1)
+        if covered := [finding for finding in sweep.findings if finding.comparisons]:
+            header = ["", "Claim", *(f"On {COLUMNS[proxy]}" for proxy in evidence.judgements)]
+            rows: list[list[Value | str]] = [
+                [finding.name, finding.claim, *(_overall(evidence, finding, proxy) for proxy in evidence.judgements)]
+                for finding in covered
+            ]
+            table = Table(header, rows, note=_correction(evidence), text_columns=len(header), stacked=True)
+            blocks += [Paragraph(_RULE + _PROXIES * (True in evidence.judgements)), table]
+        if others := [[each.name, each.claim, each.not_covered] for each in sweep.findings if each.not_covered]:
+            blocks.append(Table(["", "Claim", "Why not"], others, "Not covered by this grid", text_columns=3))
+    return Section("Findings", blocks) if blocks else None
+
+
+def tally(sweep: Sweep) -> Iterator[str]:
+    """A sentence for each column of verdicts."""
+    for proxy, judgement in Evidence(sweep).judgements.items():
+        counts = Counter(judgement.findings.values())
+        if parts := [f"{counts[verdict]} {verdict}" for verdict in _TONES if counts[verdict]]:
+            yield f"On {COLUMNS[proxy]}: {words.series(parts, most=4)}."
+
+
+def _overall(evidence: Evidence, finding: Finding, proxy: bool) -> Value:
+    judgement = evidence.judgements[proxy]
+    verdict, questions = judgement.findings[finding.name], [each.question(proxy) for each in finding.comparisons]
+    found = [evidence.answer(question, judgement.confidence) for question in questions]
+    answers = [answer for answer in found if isinstance(answer, Answer)]
+    if not answers:
+        return Value(verdict, str(found[0]), tone=_TONES[verdict])
+    counts = Counter(judgement.questions[question] for question in questions)
+    shown = [each for each in _TONES if counts[each] and each is not Verdict.NOT_RESOLVED]
+    parts = [f"{counts[each]} of {len(questions)} {each}" for each in shown if len(counts) > 1]
+    if all(answer.seeds == 1 for answer in answers):
+        parts.append("one seed")
+    if flagged := [answer for answer in answers if any(answer.at_chance)]:
+        parts.append("scores at chance" if len(flagged) == len(answers) else "some scores at chance")
+    return Value(verdict, "; ".join(parts), tone=_TONES[verdict])
+
+
+def _correction(evidence: Evidence) -> str:
+    strictest = max(evidence.judgements.values(), key=lambda judgement: judgement.tested)
+    if not strictest.tested:
+        return ""
+    seeds = max(len(cell.finished) for cell in evidence.sweep.models)
+    if seeds < 2:
+        return "One seed never gives a verdict. Add seeds with the sweep command's --seeds."
+    counts = " and ".join(str(judgement.tested) for judgement in evidence.judgements.values())
+    now, later = (critical_value(count - 1, strictest.confidence) for count in (seeds, seeds + 2))
+    return (
+        f"In each column, the chance that any verdict is wrong is at most {ERROR_RATE:.0%} (Bonferroni; comparisons "
+        f"tested: {counts}), if scores vary about normally over seeds. With {seeds} seeds, a lead must exceed "
+        f"{now:.1f} of its standard errors over seeds; with {seeds + 2} it would be {later:.1f}."
+    )
+
+
+def details(study: Study) -> Section | None:
+    blocks: list[Block] = []
+    for sweep in study.sweeps:
+        evidence = Evidence(sweep)
+        unrun = {Verdict.NOT_RUN, Verdict.NOT_COVERED}
+        ran = [x for x in sweep.findings if {j.findings[x.name] for j in evidence.judgements.values()} - unrun]
+        if ran:
+            blocks += [Heading(sweep.label)] * (len(study.sweeps) > 1) + list(_other_sets(sweep))
+            blocks += [_table(evidence, finding) for finding in ran]
+    return Section("Evidence for the findings", [Paragraph(_READING), *blocks]) if blocks else None
+
+
+def _other_sets(sweep: Sweep) -> Iterator[Paragraph]:
+    if partial := [name for name in sweep.folder.suites if (suite := sweep.suite(name)) and suite.missing]:
+        text = f"Sets are missing from {words.series(partial)}, so our scores average other sets than the paper's."
+        yield Paragraph(text, "warning")
+
+
+def _table(evidence: Evidence, finding: Finding) -> Table:
+    header = ["Comparison", "Paper"]
+    for proxy in evidence.judgements:
+        header += ["Small-model measure" if proxy else "Ours", "Lead", "Verdict"]
+    rows = []
+    for comparison in finding.comparisons:
+        row = [_pair(evidence.sweep, comparison.question()), _published(comparison)]
+        for proxy, judgement in evidence.judgements.items():
+            row += _ours(evidence, judgement, comparison.question(proxy))
+        rows.append(row)
+    return Table(header, rows, f"{finding.name}. {finding.claim}", finding.note, len(header), stacked=True)
+
+
+def _pair(sweep: Sweep, question: Question) -> Value:
+    def label(name: str) -> str:
+        return next((cell.label for cell in sweep.named(name)), name)
+
+    relation = "sooner than" if question.source == SPEEDUP else "over" if question.within is None else "level with"
+    return Value(label(question.first), f"{relation} {CHANCE if question.second == CHANCE else label(question.second)}")
+
+
+def _published(comparison: Comparison) -> Value:
+    if comparison.question().source == SPEEDUP:
+        return Value("".join(f"{speedup:g}×" for speedup in comparison.paper) or "–")
+    digits = 1 if measure_of(comparison.question()).percent else 3
+    return Value(" vs ".join(f"{score:.{digits}f}" for score in comparison.paper) or "–")
+
+
+def _ours(evidence: Evidence, judgement: Judgement, question: Question) -> list[Value]:
+    answer, verdict = evidence.answer(question, judgement.confidence), judgement.questions[question]
+    if isinstance(answer, str):
+        return [Value("–", question.metric), Value("–"), Value(verdict, answer, tone=_TONES[verdict])]
+    seeds = words.count(answer.seeds, "seed")
+    if found := answer.speedup:
+        interval = words.speedup_interval(found) if answer.seeds > 1 else ""
+        return [
+            Value(words.speedup(found), question.metric),
+            Value("", interval),
+            Value(verdict, seeds, tone=_TONES[verdict]),
+        ]
+
+    measure, lead = measure_of(question), answer.lead
+    digits = 1 if measure.percent else 3
+    pairs = zip(answer.scores, answer.at_chance, strict=True)
+    scores = " vs ".join(f"{measure.scale * score:.{digits}f}{'†' * flagged}" for score, flagged in pairs)
+    margin = f"± {lead.high - lead.value:.{digits}f}" if math.isfinite(lead.high) else ""
+    if question.within is not None:
+        seeds += f"; margin {question.within:g}"
+    gap = Value(f"{lead.value:+.{digits}f}", margin)
+    return [Value(scores, question.metric), gap, Value(verdict, seeds, tone=_TONES[verdict])]

@@ -1,0 +1,140 @@
+"""Scores on the prompted suites at each stage, and how much of their text the corpus holds."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from t5x_like.study.report import words
+from t5x_like.study.report.charts import stage_chart, sweep_palette
+from t5x_like.study.report.document import Block, Figure, Group, Heading, Paragraph, Section, Table, Value, shaded
+from t5x_like.study.report.measures import ANSWER_BITS, CHOICE_ACCURACY, SUITE_MEASURES, Measure
+from t5x_like.study.report.results import Cell, Study, Sweep
+from t5x_like.study.report.suite_scores import SuiteScores
+from t5x_like.study.statistics import crossed_estimate, near_chance
+from t5x_like.study.sweep_folder import PRETRAIN
+
+_METHOD = (
+    "A model answers with the choice that it finds most likely. A score is the median over a set's prompts, then the "
+    "mean over the sets. Three measures of the right answer still move when accuracy does not: its share of the "
+    "probability among the choices, its log-likelihood in nats, and its bits per byte (lower is better). The last two "
+    "also improve when a model learns only what an answer looks like."
+)
+_NOTE = "Means over seeds, ± the 95% interval over seeds and examples. Bold marks a stage's best mean."
+_FLAG = " † marks a score that does not differ from chance."
+_NAMES = {"t0": "T0-Eval", "eai": "EAI-Eval"}
+
+
+def section(study: Study) -> Section | None:
+    blocks: list[Block] = []
+    found = [(sweep, name) for sweep in study.sweeps for name in sweep.folder.suites if sweep.suite(name)]
+    for number, (sweep, name) in enumerate(found, 1):
+        suite = sweep.suite(name)
+        assert suite
+        evaluated = {cell.stage for cell in sweep.models if any(name in run.suites for run in cell.runs)}
+        stages = {x.name: [cell for cell in sweep.models if cell.stage == x.name] for x in sweep.folder.stages}
+        stages = {stage: cells for stage, cells in stages.items() if stage in evaluated}
+        title = _NAMES.get(name, name) + f" in {sweep.label}" * (len(study.sweeps) > 1)
+        blocks += [Heading(title), *_coverage(sweep, name, suite)]
+        blocks += [Group(list(_figures(study, sweep, name, suite, number))), _scores(name, suite, stages)]
+        if suite.having(CHOICE_ACCURACY):
+            tables = [_by_set(name, suite, stage, cells) for stage, cells in stages.items()]
+            blocks.append(Group(tables, "details", f"Accuracy on each set of {title}"))
+    return Section("Prompted suites", [Paragraph(_METHOD), *blocks]) if blocks else None
+
+
+def _coverage(sweep: Sweep, name: str, suite: SuiteScores) -> Iterator[Paragraph]:
+    sets = suite.sets.values()
+    text = f"{words.count(len(sets), 'set')}, {words.count(sum(found.prompts for found in sets), 'prompt')} and "
+    text += words.count(sum(found.examples for found in sets), "example")
+    text += f", from a fixed sample of at most {suite.limit:,} a set." if suite.limit else "."
+    results = [run.suites[name] for cell in sweep.models for run in cell.runs if name in run.suites]
+    for kind in dict.fromkeys(kind for result in results for kind in result.counts):
+        text += f" Requests {kind.replace('_', ' ')}: up to {max(x.counts.get(kind, 0) for x in results):,} in a run."
+    yield Paragraph(text)
+    if suite.missing:
+        missing = f"{len(suite.missing)} of {len(sets) + len(suite.missing)} sets: {', '.join(suite.missing)}"
+        yield Paragraph(f"Missing {missing}. Scores and chance are over the sets that are present.", "warning")
+    others = [run for cell in sweep.models for run in cell.runs if name not in run.suites]
+    if aside := sum(any(found.name == name for found in run.evaluations) for run in others):
+        text = f"Left out: {words.count(aside, 'run')} scored on other examples. Run the sweep command again."
+        yield Paragraph(text, "warning")
+
+
+def _figures(study: Study, sweep: Sweep, name: str, suite: SuiteScores, number: int) -> Iterator[Figure]:
+    """Pretraining, and the first finetuning that follows it directly."""
+    after = [x.name for x in sweep.folder.stages if x.kind == "finetune" and x.after == PRETRAIN and not x.skipped][:1]
+    colours = sweep_palette(study, sweep)
+    for measure, better in {CHOICE_ACCURACY: "Higher", ANSWER_BITS: "Lower"}.items():
+        if any(cell.suite_scores(name, measure) for cell in sweep.models if cell.stage in (PRETRAIN, *after)):
+            chance = suite.chance(measure)
+            caption = f"{better} is better. A tick is a seed." + " The dotted line is chance." * (chance is not None)
+            chart = stage_chart(sweep, [PRETRAIN, *after], name, measure, chance, colours)
+            yield Figure(f"suite-{number}-{words.slug(name)}-{measure.key}", chart, caption)
+
+
+def _scores(name: str, suite: SuiteScores, stages: dict[str, list[Cell]]) -> Table:
+    measures = [measure for measure in SUITE_MEASURES if suite.having(measure)]
+    levels = [suite.chance(measure) for measure in measures]
+    rows: list[list[Value | str]] = []
+    if any(level is not None for level in levels):
+        shown = ["" if level is None else measure.show(level) for measure, level in zip(measures, levels, strict=True)]
+        rows.append(["Chance", "", "", *shown])
+    for stage, cells in stages.items():
+        columns = [_column(cells, name, measure, level) for measure, level in zip(measures, levels, strict=True)]
+        for number, cell in enumerate(cells):
+            seeds = str(sum(name in run.suites for run in cell.finished))
+            rows.append(["" if number else stage, cell.origin, seeds, *(column[cell] for column in columns)])
+    note = _NOTE + _FLAG * any(level is not None for level in levels)
+    for measure in (measure for measure in measures if len(suite.having(measure)) < len(suite.sets)):
+        note += f" {measure.title} is over the {words.count(len(suite.having(measure)), 'set')} that have it."
+    return Table(["Stage", "Cell", "Seeds", *(measure.title for measure in measures)], rows, note=note, text_columns=2)
+
+
+def _column(cells: Sequence[Cell], name: str, measure: Measure, chance: float | None) -> dict[Cell, Value]:
+    scores = {cell: found for cell in cells if (found := list(cell.suite_scores(name, measure).values()))}
+    estimates = {cell: crossed_estimate(found) for cell, found in scores.items()}
+    column = {cell: Value("–") for cell in cells}
+    for cell, (mean, margin) in estimates.items():
+        flag = "†" * (chance is not None and near_chance(scores[cell], chance))
+        detail = "" if margin is None else f"± {measure.show(margin)}"
+        peers = [measure.sign * peer.mean for peer in estimates.values()]
+        column[cell] = shaded(measure.show(mean) + flag, detail, measure.sign * mean, peers)
+    return column
+
+
+def _by_set(name: str, suite: SuiteScores, stage: str, cells: Sequence[Cell]) -> Table:
+    def entry(cell: Cell, part: str, chance: float | None) -> str:
+        scores = [run.suites[name].sets[part].scores[CHOICE_ACCURACY] for run in cell.finished if name in run.suites]
+        if not scores:
+            return "–"
+        flag = "†" * (chance is not None and near_chance(scores, chance))
+        return CHOICE_ACCURACY.show(float(np.mean([score.value for score in scores]))) + flag
+
+    rows = [
+        [part, "–" if found.chance is None else f"{found.chance:.1%}", *(entry(x, part, found.chance) for x in cells)]
+        for part, found in suite.sets.items()
+        if CHOICE_ACCURACY in found.scores
+    ]
+    return Table(["Set", "Chance", *(cell.origin for cell in cells)], rows, f"After {stage}", _FLAG.strip())
+
+
+def overlap(study: Study) -> Section | None:
+    blocks: list[Block] = []
+    for sweep in study.sweeps:
+        if (found := sweep.folder.overlap()) is None:
+            continue
+        sets = {name: (counts["examples"], counts["overlapping"]) for name, counts in found["sets"].items()}
+        hit = sorted((name for name in sets if sets[name][1]), key=lambda name: -sets[name][1] / sets[name][0])
+        examples, overlapping = (sum(counts[side] for counts in sets.values()) for side in (0, 1))
+        text = (
+            f"{overlapping:,} of {words.count(examples, 'evaluation example')}, in {len(hit)} of "
+            f"{words.count(len(sets), 'set')}, share a run of {found['n']} {found['unit'].removesuffix('s')}s with the "
+            "pretraining corpus."
+        )
+        blocks += [Heading(sweep.label)] * (len(study.sweeps) > 1)
+        blocks.append(Paragraph(text + " A model may have read those, and they stay in the scores." * bool(hit)))
+        if rows := [[x, f"{sets[x][0]:,}", f"{sets[x][1]:,}", f"{sets[x][1] / sets[x][0]:.2%}"] for x in hit]:
+            clean = [name for name in sets if name not in hit]
+            note = f"None in: {', '.join(clean)}." * bool(clean)
+            blocks.append(Table(["Set", "Examples", "Overlapping", "Share"], rows, note=note))
+    return Section("Overlap with the corpus", blocks) if blocks else None

@@ -1,0 +1,70 @@
+"""From intervals to verdicts, with the chance of any wrong one held to a stated rate."""
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from t5x_like.study.findings import Finding, Question
+
+ERROR_RATE = 0.05
+
+
+class Verdict(enum.StrEnum):
+    REPRODUCED = "reproduced"
+    CONTRADICTED = "contradicted"
+    NOT_RESOLVED = "not resolved"
+    NOT_RUN = "not run"
+    NOT_COVERED = "not covered"
+
+
+class Lead(NamedTuple):
+    """How much better the first of two models is. One seed leaves both ends of the interval infinite."""
+
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+    guessing: bool = False  # No model in the comparison is known to differ from chance.
+
+
+class Judgement(NamedTuple):
+    confidence: float  # Of each interval.
+    tested: int
+    questions: dict[Question, Verdict]
+    findings: dict[str, Verdict]  # By name.
+
+
+def judge(findings: Sequence[Finding], lead: Callable[[Question, float], Lead | None], proxy: bool) -> Judgement:
+    """`lead` answers a question at a confidence, or gives None if the runs cannot.
+
+    Bonferroni's correction makes the intervals of all distinct questions hold together, however they are correlated.
+    A verdict is wrong only if an interval misses, so ERROR_RATE bounds the chance that any is.
+    """
+    asked = {finding.name: [each.question(proxy) for each in finding.comparisons] for finding in findings}
+    questions = dict.fromkeys(question for group in asked.values() for question in group)
+    tested = sum(lead(question, 1 - ERROR_RATE) is not None for question in questions)
+    confidence = 1 - ERROR_RATE / max(tested, 1)
+    verdicts = {question: decide(lead(question, confidence), question.within) for question in questions}
+    overall = {name: combine(verdicts[question] for question in group) for name, group in asked.items()}
+    return Judgement(confidence, tested, verdicts, overall)
+
+
+def decide(lead: Lead | None, within: float | None) -> Verdict:
+    """The claim is a range of leads. It is reproduced if the interval lies inside it, and contradicted if outside."""
+    if lead is None:
+        return Verdict.NOT_RUN
+    least, most = (0, math.inf) if within is None else (-within, within)
+    if lead.high < least or lead.low > most:
+        return Verdict.CONTRADICTED
+    vacuous = within is not None and lead.guessing  # Any two models that guess are level.
+    return Verdict.REPRODUCED if least < lead.low and lead.high <= most and not vacuous else Verdict.NOT_RESOLVED
+
+
+def combine(verdicts: Iterable[Verdict]) -> Verdict:
+    """A finding claims all of its comparisons."""
+    found = set(verdicts)
+    if not found:
+        return Verdict.NOT_COVERED
+    if Verdict.CONTRADICTED in found:
+        return Verdict.CONTRADICTED
+    return found.pop() if len(found) == 1 else Verdict.NOT_RESOLVED

@@ -1,0 +1,99 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from t5x_like.errors import UserError
+from t5x_like.study.findings import Question, read_findings
+
+FINDINGS = runpy.run_path(str(Path(__file__).parents[2] / "experiments/wang2022/findings.py"))["FINDINGS"]
+COMPARISON = {"first": "pretrain/a", "second": "mtf/b", "metric": "t0/acc"}
+
+
+def finding(**changes):
+    return {"name": "1", "claim": "A beats B.", "comparisons": [COMPARISON | changes]}
+
+
+def test_a_comparison_without_a_proxy_is_asked_on_its_metric():
+    plain, proxied = (read_findings([finding(**x)])[0].comparisons[0] for x in ({}, {"proxy": "t0/logprob"}))
+    assert plain.question(proxy=True) == proxied.question() == Question("pretrain/a", "mtf/b", "t0/acc")
+    assert proxied.question(proxy=True).metric == "t0/logprob"
+
+
+@pytest.mark.parametrize(
+    ("findings", "message"),
+    [
+        (finding(), "Give a tuple of dicts"),
+        (["A beats B."], r"findings\[0\]: It is a str"),
+        ([finding(), finding()], "Two findings are named '1'"),
+        ([finding() | {"claim": ""}], "lacks a name or a claim"),
+        ([finding() | {"comparisons": []}], "either comparisons, or not_covered"),
+        ([finding() | {"comparisons": ["a > b"]}], "must be a group of fields"),
+        ([finding(metrc="t0/acc")], "Did you mean 'comparisons.metric'"),
+        ([finding(metric="acc")], "Write SOURCE/MEASURE"),
+        ([finding(proxy="t0/bits_per_bite")], "Did you mean 'bits_per_byte'"),
+        ([finding(first="a")], "Write STAGE/CELL"),
+        ([finding(first="chance")], "Write STAGE/CELL"),
+        ([finding(second="pretrain/a")], "compared with itself"),
+        ([finding(second="chance", metric="t0/logprob")], "no chance level"),
+        ([finding(within=0)], "must be above 0"),
+        ([finding(within=1, proxy="t0/logprob")], "both or neither"),
+        ([finding(within=1, metric="speedup/final")], "Leave out within"),
+        ([finding(paper=[1.6])], "the scores of first and second"),
+        ([finding(paper=["high", 2])], "must be a number"),
+    ],
+)
+def test_a_malformed_finding_is_refused(findings, message):
+    with pytest.raises(UserError, match=message):
+        read_findings(findings)
+
+
+def test_the_papers_findings_are_plain_json_and_all_there():
+    findings = read_findings(json.loads(json.dumps(FINDINGS)))
+    assert {int(each.name.rstrip("ab")) for each in findings} == set(range(1, 15))
+    assert all(comparison.proxy for each in findings for comparison in each.comparisons)
+
+
+def test_the_papers_numbers_bear_out_its_own_claims():
+    for comparison in (comparison for each in read_findings(FINDINGS) for comparison in each.comparisons):
+        match comparison.paper:
+            case (speedup,):
+                assert speedup > 1
+            case (first, second):
+                assert first > second if comparison.within is None else abs(first - second) <= comparison.within
+
+
+def test_the_numbers_are_those_of_the_papers_tables(shared_data):
+    if not (file := shared_data.parent / "notes/wang_results.json").is_file():
+        pytest.skip("needs the paper's tables in ../shared/notes")
+    tables = json.loads(file.read_text())
+    short = {"causal_decoder": "CD", "noncausal_decoder": "ND", "encoder_decoder": "ED"}
+    short |= {"lm": "FLM", "prefix_lm": "PLM", "span_corruption": "MLM"}
+    stages = {
+        "pretrain": "pretrain_168B",
+        "mtf": "pretrain_168B+mtf_13B",
+        "extend_mtf": "pretrain_219B+mtf_13B",
+        "extend_nd_mtf": "pretrain_219B+mtf_as_ND_13B",
+        "adapt_mtf": "pretrain_168B+adapt_ND_MLM_51B+mtf_as_ND_13B",
+    }
+    rows = {(row["stage"], f"{row['architecture']}:{row['objective']}"): row for row in tables["rows"]}
+    speedups = {(row["start"], row["from_scratch_baseline"]): row["speedup"] for row in tables["adaptation_speedups"]}
+
+    def cell(model):
+        return ":".join(short[part] for part in model.partition("/")[2].split("-"))
+
+    def row(model, half_way):
+        if model == "chance":
+            return rows["chance", "None:None"]
+        return rows["pretrain_84B" if half_way else stages[model.partition("/")[0]], cell(model)]
+
+    for each in read_findings(FINDINGS):
+        for comparison in each.comparisons:
+            models, source = (comparison.first, comparison.second), comparison.question().source
+            if source == "speedup":
+                assert comparison.paper == (speedups[tuple(map(cell, models))],)
+            elif each.name == "12":
+                assert comparison.paper == ()
+            else:
+                assert comparison.paper == tuple(row(model, each.name == "3")[source] for model in models)

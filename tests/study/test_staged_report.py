@@ -1,0 +1,154 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from t5x_like.cli.main import main
+from t5x_like.evaluation.results import Result, SetResult, read_results
+from t5x_like.study.report import report
+from t5x_like.study.report.evidence import Evidence
+from t5x_like.study.report.measures import CHOICE_ACCURACY, PROBABILITY
+from t5x_like.study.report.results import collect
+from t5x_like.study.report.sections import suites
+from t5x_like.study.report.suite_scores import suite_scores
+from t5x_like.study.sweep_folder import RateTrials
+from tests.study.made_up_sweeps import HOSTILE, answers, both_pages, read_csv, write_staged_sweep, write_suites
+
+GPT, PLM, T5 = "causal_decoder-lm", "encoder_decoder-prefix_lm", "encoder_decoder-span_corruption"
+
+
+def finding(name, first, second, metric="t0/acc", **fields):
+    return {
+        "name": name,
+        "claim": HOSTILE,
+        "comparisons": [{"first": first, "second": second, "metric": metric, **fields}],
+    }
+
+
+FINDINGS = [
+    finding("true", f"mtf/{T5}", f"mtf/{GPT}", proxy="t0/bits_per_byte", paper=[60.6, 51.4]),
+    finding("false", f"mtf/{GPT}", f"mtf/{T5}", proxy="t0/logprob"),
+    finding("too small", f"pretrain/{GPT}", f"pretrain/{PLM}", "eai/acc", proxy="heldout/bits_per_byte"),
+    finding("both guess", f"pretrain/{GPT}", f"pretrain/{PLM}", within=30),
+    finding("level", f"mtf/{GPT}", f"mtf/{PLM}", within=30),
+    finding("guesses", f"pretrain/{GPT}", "chance", within=30),
+    finding("sooner", f"adapt/{T5}", f"pretrain/{PLM}", "speedup/final", paper=[1.6]),
+    finding("other loss", f"adapt/{T5}", f"pretrain/{GPT}", "speedup/final"),
+    finding("skipped", f"adapt_mtf/{T5}", f"mtf/{T5}"),
+    finding("misspelt", "mtf/gpt", f"mtf/{T5}"),
+    {"name": "beyond", "claim": "It scales.", "not_covered": "There is one size."},
+]
+
+
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    sweep = write_staged_sweep(tmp_path_factory.mktemp("staged"), FINDINGS)
+    counts = {"rte": {"examples": 200, "overlapping": 3}, "hellaswag": {"examples": 300, "overlapping": 0}}
+    sweep.save_overlap({"n": 13, "unit": "words", "sets": counts}, {})
+    sweep.save_rate_trials(GPT, RateTrials([0.01, 0.03, 0.1], [2.345, 2.123, None], 0.03))
+    sweep.save_rate_trials(T5, RateTrials([0.01, 0.03, 0.1], [2.5, 2.6, 2.7], 0.01))
+    report([sweep.path])
+    return sweep
+
+
+def test_each_finding_gets_the_verdict_that_was_planted(staged):
+    rows = read_csv(staged.path / "verdicts.csv")
+    own, proxy = ({row["finding"]: row for row in rows if row["judged_on"] == on} for on in ("metric", "proxy"))
+    assert {name: row["finding_verdict"] for name, row in own.items()} == {
+        "true": "reproduced",
+        "false": "contradicted",
+        "too small": "not resolved",
+        "both guess": "not resolved",
+        "level": "reproduced",
+        "guesses": "reproduced",
+        "sooner": "reproduced",
+        "other loss": "not run",
+        "skipped": "not run",
+        "misspelt": "not run",
+        "beyond": "not covered",
+    }
+    verdicts = [proxy[name]["verdict"] for name in ("true", "false", "too small")]
+    assert verdicts == ["reproduced", "contradicted", "reproduced"]
+    assert [own[name]["first_at_chance"] for name in ("true", "too small")] == ["False", "True"]
+    assert (own["true"]["paper_first"], proxy["true"]["paper_first"]) == ("60.6", "")
+    assert float(own["true"]["lead"]) == pytest.approx(
+        float(own["true"]["ours_first"]) - float(own["true"]["ours_second"])
+    )
+    assert float(own["true"]["confidence"]) == pytest.approx(1 - 0.05 / 7)
+    assert float(own["sooner"]["speedup"]) == pytest.approx(2)
+
+
+def test_both_pages_say_what_ran_and_what_did_not(staged):
+    for page in both_pages(staged.path):
+        assert "script" not in page.tags
+        for phrase in (
+            "On the paper's metric: 4 reproduced, 1 contradicted, 2 not resolved and 3 not run.",
+            "60.6 vs 51.4",
+            "scores at chance",
+            "There is one size.",
+            "The sweep has no mtf/gpt.",
+            "Stages that did not run: adapt_mtf. There was no time.",
+            "Missing 1 of 3 sets: story_cloze.",
+            "37.5%",  # Chance, over a set of two choices and one of four.
+            "2.00×",
+            "3 of 500 evaluation examples, in 1 of 2 sets, share a run of 13 words",
+            "diverged",
+            "at the edge of the rates tried for Encoder-decoder · span corruption.",
+            HOSTILE,
+        ):
+            assert phrase in page.text
+
+
+def test_results_have_one_row_a_run_with_the_scores_that_evaluation_stored(staged):
+    rows = {(row["stage"], row["cell"], int(row["seed"])): row for row in read_csv(staged.path / "results.csv")}
+    assert len(rows) == len(staged.entries)
+    for entry in staged.entries:
+        row = rows[entry.stage, entry.cell, entry.seed]
+        assert (row["status"], row["objective"]) == ("finished", entry.values["objective"])
+        assert bool(row["t0_acc"]) == (entry.stage != "adapt")
+        for result in read_results(staged.run(entry)):
+            for measure in ("acc", "probability", "logprob", "bits_per_byte"):
+                key = f"{result.name}_{measure}"
+                assert float(row[key]) == pytest.approx(result.metrics[measure])
+                assert float(row[f"{key}_stderr"]) == pytest.approx(result.metrics[f"{measure}_stderr"], rel=0.2)
+    assert [rows[stage, T5, 0]["stage_objective"] for stage in ("adapt", "mtf")] == ["prefix_lm", "finetuning"]
+    assert len(read_csv(staged.path / "sets.csv")) == 30 * 2 * 2
+
+
+def test_only_scores_at_chance_are_flagged(staged):
+    table = next(block for block in suites.section(collect([staged.path])).blocks if hasattr(block, "rows"))
+    assert [row[3].text.endswith("†") for row in table.values[1:]] == [True] * 3 + [False] * 3
+
+
+def test_a_set_of_open_answers_is_left_out_of_the_probability_and_its_chance():
+    choices = answers(np.random.default_rng(0), 1, prompts=1, count=10, choices=2)
+    open_answers = SetResult({"": {"id": np.arange(10), "acc": np.zeros(10), "chance": np.zeros(10)}})
+    found = suite_scores(Result("eai", {"rte": choices, "lambada": open_answers}))
+    assert (found.chance(CHOICE_ACCURACY), found.chance(PROBABILITY)) == (0.25, 0.5)
+    assert found.score(PROBABILITY).value == pytest.approx(choices.metrics["probability"])
+
+
+def test_one_seed_gives_no_verdict_of_any_kind(tmp_path):
+    write_staged_sweep(tmp_path, FINDINGS, seeds=[0])
+    for judgement in Evidence(collect([tmp_path]).sweeps[0]).judgements.values():
+        assert set(judgement.findings.values()) == {"not resolved", "not run", "not covered"}
+
+
+def test_runs_scored_on_other_examples_are_not_paired(tmp_path):
+    sweep = write_staged_sweep(tmp_path, FINDINGS, seeds=[0, 1])
+    first, second, *_ = sweep.entries
+    for file in sweep.run(first).path.glob("evaluation/*limit*"):
+        file.unlink()
+    for entry in (first, second):
+        write_suites(sweep, entry, skill=9, limit=50)
+    study = collect([tmp_path])
+    assert [sorted(cell.suite_scores("t0", CHOICE_ACCURACY)) for cell in study.cells] == [[1], [0, 1], [0, 1]]
+    assert study.cells[1].suite_scores("t0", CHOICE_ACCURACY)[0].value < 0.5
+    assert any("Left out: 1 run" in getattr(block, "text", "") for block in suites.section(study).blocks)
+
+
+def test_a_malformed_finding_in_a_folder_is_refused(tmp_path, capsys):
+    sweep = write_staged_sweep(tmp_path, seeds=[0])
+    dataclasses.replace(sweep, findings=({"name": "1"},)).save()
+    assert main(["report", str(tmp_path)]) == 2
+    assert "findings[0]: It lacks a name or a claim" in capsys.readouterr().err

@@ -1,0 +1,101 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from t5x_like.evaluation.results import Result, SetResult
+from t5x_like.study.findings import Comparison, Finding
+from t5x_like.study.report.evidence import Evidence
+from t5x_like.study.report.results import Cell, Run, State, Sweep
+from t5x_like.study.report.suite_scores import suite_scores
+from t5x_like.study.sweep_folder import Entry
+from t5x_like.study.verdicts import ERROR_RATE, Lead, Verdict, combine, decide, judge
+
+YES, NO, OPEN, UNRUN = Verdict.REPRODUCED, Verdict.CONTRADICTED, Verdict.NOT_RESOLVED, Verdict.NOT_RUN
+# The spread of a seed's own skill, of an example's difficulty, and of how well an example suits a cell (in logits).
+NOISES = {"seeds": (0.5, 0, 0), "examples": (0, 2, 0), "cell by example": (0, 0, 3), "all": (0.2, 1, 1)}
+
+
+@pytest.mark.parametrize(
+    ("lead", "better", "level"),
+    [
+        (Lead(3, 2, 4), YES, NO),
+        (Lead(0.5, 0.1, 0.9), YES, YES),
+        (Lead(1, 0.5, 1.5), YES, OPEN),
+        (Lead(0, -0.5, 0.5), OPEN, YES),
+        (Lead(0, -0.5, 0.5, guessing=True), OPEN, OPEN),
+        (Lead(0, 0, 0), OPEN, YES),
+        (Lead(-3, -4, -2), NO, NO),
+        (Lead(3, 2, math.inf), YES, NO),
+        (Lead(50), OPEN, OPEN),
+        (None, UNRUN, UNRUN),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval_on_one_side(lead, better, level):
+    assert (decide(lead, None), decide(lead, within=1)) == (better, level)
+
+
+def test_a_finding_claims_all_of_its_comparisons():
+    cases = [[YES, YES], [YES, OPEN], [YES, UNRUN], [YES, NO, UNRUN], [UNRUN, UNRUN], []]
+    assert list(map(combine, cases)) == [YES, OPEN, OPEN, NO, UNRUN, Verdict.NOT_COVERED]
+
+
+def test_the_correction_counts_each_question_that_ran_once():
+    a, b, unrun = (Comparison(f"pretrain/{cell}", "pretrain/z", "t0/acc") for cell in "abc")
+    findings = [Finding("1", "", (a, b)), Finding("2", "", (a, unrun))]
+    judgement = judge(findings, lambda question, _: None if question == unrun.question() else Lead(2, 1, 3), False)
+    assert (judgement.tested, judgement.confidence, judgement.findings) == (2, 0.975, {"1": YES, "2": OPEN})
+
+
+def simulate(rng, skills, seeds, noise, examples=24, prompts=3, sets=1):
+    """The verdicts on 'each cell beats each later one', from right and wrong answers, by the report's own path."""
+    over_seeds, over_examples, cell_by_example = noise
+    difficulty = rng.normal(0, over_examples, (sets, 1, examples)) + np.linspace(-0.5, 0.5, prompts)[:, None]
+    cells = []
+    for name, skill in enumerate(skills):
+        suited = difficulty + rng.normal(0, cell_by_example, (sets, 1, examples))
+        runs = []
+        for seed in range(seeds):
+            right = rng.logistic(size=suited.shape) < suited + skill + rng.normal(0, over_seeds)
+            answered = [{str(n): {"id": np.arange(examples), "acc": x} for n, x in enumerate(rows)} for rows in right]
+            result = Result("t0", {str(n): SetResult(found) for n, found in enumerate(answered)})
+            runs.append(Run(Entry(str(name), {}, seed), State.FINISHED, suites={"t0": suite_scores(result)}))
+        cells.append(Cell("", str(name), "", "", None, runs))
+    pairs = itertools.combinations(range(len(skills)), 2)
+    findings = [Finding(f"{a}>{b}", "", (Comparison(f"pretrain/{a}", f"pretrain/{b}", "t0/acc"),)) for a, b in pairs]
+    return Evidence(Sweep("", None, cells, findings)).judgements[False].findings
+
+
+def false_verdicts(seeds, noise, trials, cells=4, **shape):
+    """In how many studies of equal cells any finding gets a verdict."""
+    rng = np.random.default_rng(seeds)
+    return sum(set(simulate(rng, [0] * cells, seeds, noise, **shape).values()) != {OPEN} for _ in range(trials))
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.parametrize("noise", NOISES)
+def test_equal_cells_seldom_get_a_verdict(seeds, noise):
+    assert false_verdicts(seeds, NOISES[noise], 80) <= scipy.stats.binom.ppf(0.99, 80, ERROR_RATE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.parametrize("noise", NOISES)
+def test_false_verdicts_stay_under_the_stated_rate(seeds, noise):
+    found = false_verdicts(seeds, NOISES[noise], 1000, examples=100)
+    print(f"{found / 10:.1f}% of studies")
+    assert found <= ERROR_RATE * 1000
+
+
+@pytest.mark.parametrize(("seeds", "least"), [(3, 16), (5, 19)])
+def test_a_planted_difference_is_found_in_its_direction(seeds, least):
+    rng = np.random.default_rng(0)
+    studies = [simulate(rng, [0, 1.5, 0], seeds, (0.1, 1, 0.5), examples=200) for _ in range(20)]
+    assert sum((study["0>1"], study["1>2"]) == (NO, YES) for study in studies) >= least
+    assert sum(study["0>2"] is OPEN for study in studies) >= 19
+
+
+def test_one_seed_never_gives_a_verdict():
+    assert simulate(np.random.default_rng(0), [9, -9], 1, (0, 0, 0), examples=500) == {"0>1": OPEN}
