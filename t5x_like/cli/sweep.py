@@ -1,4 +1,4 @@
-"""Train and evaluate every cell and seed of a grid. The same line again finishes what is missing."""
+"""Train and evaluate every stage, cell and seed of a grid. The same line again finishes what is missing."""
 
 import argparse
 import dataclasses
@@ -9,9 +9,15 @@ from typing import Any
 from t5x_like.cli import options
 from t5x_like.errors import UserError
 
+_COLUMNS = {"runs": ",", "parameters": ",", "steps": ",", "batch_size": ",", "tokens": ",", "flops": ".2e"}
+
 
 def seeds(text: str) -> list[int]:
     return [int(seed) for seed in text.split(",")]
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,38 +25,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the sweep's folder")
     parser.add_argument("--config", help="a base config to use in place of the grid's own config and sizes")
     parser.add_argument("--seeds", type=seeds, help="as in 0,1,2, in place of the grid's")
+    parser.add_argument("--data", metavar="DIR", help="task data (a folder, hub or tfds) to finetune and evaluate on")
+    parser.add_argument("--stages", type=names, help="as in mtf,evaluate: only these, and those that they start from")
+    parser.add_argument(
+        "--limit", type=options.positive, help="examples of each evaluation set, in place of the grid's"
+    )
     parser.add_argument("--dry-run", action="store_true", help="list the cells and their cost, and train nothing")
     options.accept_overrides(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from t5x_like.study.grid import load_grid
-    from t5x_like.study.sweep import dry_run, sweep
+    from t5x_like.study.schedule import dry_run
+    from t5x_like.study.sweep import sweep
 
+    if args.out is None and not args.dry_run:
+        raise UserError("A sweep needs a folder. Add --out DIR.")
     grid = load_grid(args.grid)
     if args.config:
-        grid = dataclasses.replace(grid, config=args.config, overrides={})
-    grid = dataclasses.replace(grid, seeds=args.seeds or grid.seeds)
+        grid = dataclasses.replace(grid, config=args.config, overrides={}, description="")
+    grid = dataclasses.replace(grid, seeds=args.seeds or grid.seeds, limit=args.limit or grid.limit)
     if args.dry_run:
-        plan = dry_run(grid, args.overrides)
-        options.emit(args, plan, _table(plan))
+        plan = dry_run(grid, args.overrides, data=args.data, stages=args.stages)
+        options.emit(args, plan, "\n".join([*_table(plan["cells"]), _total(plan), *_skipped(plan["skipped"])]))
         return 0
-    if args.out is None:
-        raise UserError("A sweep needs a folder. Add --out DIR.")
-    outcome = sweep(grid, args.out, args.overrides)
+    outcome = sweep(grid, args.out, args.overrides, data=args.data, stages=args.stages)
     lines = [f"{outcome.trained} runs trained, {outcome.already_finished} were finished, {len(outcome.failed)} failed."]
     lines += [f"  {path}: {cause}" for path, cause in outcome.failed.items()]
-    options.emit(args, outcome._asdict(), "\n".join([*lines, f"Next: t5x-like report {shlex.quote(str(args.out))}"]))
+    lines += [*_skipped(outcome.skipped), f"Next: t5x-like report {shlex.quote(str(args.out))}"]
+    options.emit(args, outcome._asdict(), "\n".join(lines))
     return 1 if outcome.failed else 0
 
 
-def _table(plan: dict[str, Any]) -> str:
-    width = max(len(cell["cell"]) for cell in plan["cells"])
-    lines = [f"{'cell':{width}} {'parameters':>15} {'steps':>9} {'rows':>6} {'tokens':>16} {'FLOPs':>9}"]
-    for cell in plan["cells"]:
-        figures = "{parameters:15,} {steps:9,} {batch_size:6,} {tokens:16,} {flops:9.2e}"
-        lines.append(
-            f"{cell['cell']:{width}} " + (f"refused: {cell['refused']}" if cell["refused"] else figures.format(**cell))
-        )
-    total = f"{plan['runs']} runs (seeds {', '.join(map(str, plan['seeds']))})"
-    return "\n".join([*lines, f"{total}: {plan['tokens']:,} tokens and {plan['flops']:.2e} FLOPs in all."])
+def _table(cells: list[dict[str, Any]]) -> list[str]:
+    rows = [["stage", "cell", "runs", "parameters", "steps", "rows", "tokens", "FLOPs"]]
+    for cell in cells:
+        figures = [format(cell[name], form) if name in cell else "-" for name, form in _COLUMNS.items()]
+        rows.append([cell["stage"], cell["cell"], *figures])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    forms = [f"{'<' if number < 2 else '>'}{width}" for number, width in enumerate(widths)]
+    refusals = [f"{cell['stage']}/{cell['cell']} is refused: {cell['refused']}" for cell in cells if cell["refused"]]
+    return [*("  ".join(map(format, row, forms)) for row in rows), *refusals]
+
+
+def _total(plan: dict[str, Any]) -> str:
+    runs = f"{plan['runs']} runs (seeds {', '.join(map(str, plan['seeds']))})"
+    beside = f" Evaluating {plan['evaluations']} of them on suites comes on top." if plan["evaluations"] else ""
+    return f"{runs}: {plan['tokens']:,} tokens and {plan['flops']:.2e} FLOPs in all.{beside}"
+
+
+def _skipped(skipped: dict[str, str]) -> list[str]:
+    return [
+        f"Skipped: {', '.join(name for name in skipped if skipped[name] == cause)}. {cause}"
+        for cause in dict.fromkeys(skipped.values())
+    ]

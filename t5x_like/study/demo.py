@@ -1,6 +1,7 @@
 """The whole pipeline on the documentation that ships with Python."""
 
 import ast
+import dataclasses
 import json
 import sysconfig
 from collections.abc import Iterator
@@ -35,7 +36,8 @@ def demo(out: str | Path = "demo") -> Path:
     if not text.exists():
         write_atomically(text, "".join(json.dumps({"text": document}) + "\n" for document in documents()))
     store = prepare([text], out / "store", vocab_size=1024)
-    outcome = sweep(load_grid("wang2022:demo"), out, {"data.path": str(store.path)})
+    grid = dataclasses.replace(load_grid("wang2022:demo"), stages=(), suites=(), findings=())
+    outcome = sweep(grid, out, {"data.path": str(store.path)})
     page = report([out])
     if outcome.failed:
         raise UserError(f"{len(outcome.failed)} runs failed. {page} says why.")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from t5x_like.errors import UserError, unknown
 from t5x_like.runtime.config import call_user_file, shipped
+from t5x_like.study.findings import read_findings
 from t5x_like.study.stages import Stage, check_chain
 
 MATCHES = ("tokens", "flops", "parameters")
@@ -57,6 +58,7 @@ class Grid:
         if self.limit is not None and self.limit < 1:
             raise UserError(f"The grid's limit is {self.limit}. It must be at least 1, or None for whole sets.")
         check_chain(self.stages)
+        read_findings(self.findings)
         try:
             json.dumps(list(self.findings))
         except (TypeError, ValueError) as error:

@@ -126,7 +126,7 @@ def _later(parent: Recipe, stage: Stage, match: str, supply_of: SupplyOf) -> Rec
         parent, stage=stage, parent=parent, job=None, picked_rate=parent.picked_rate and _RATE not in changes
     )
     if (start := parent.job) is None:
-        return recipe
+        return dataclasses.replace(recipe, refusal=parent.refusal)
 
     own_data = bool({"data.path", "data.task"} & set(changes))
     # The mixture is for the first finetuning. One that follows it keeps the store, if that was the grid's own.

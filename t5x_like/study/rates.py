@@ -34,7 +34,7 @@ def spare_probe(job: Job) -> continuation.Probe:
 
 def pick_rate(folder: SweepFolder, entry: Entry, job: Job, rates: Sequence[float]) -> float:
     """Runs the trials with the entry's seed, unless the cell has had them. The winner becomes the entry's run."""
-    if (trials := folder.rate_trials().get(entry.cell)) is None:
+    if (trials := folder.trials_of(entry.cell)) is None:
         probe, rates = spare_probe(job), sorted(map(float, rates))
         scores = [_score(job, rate, _trial(folder, entry, rate), probe) for rate in rates]
         if not (finite := [(score, rate) for score, rate in zip(scores, rates, strict=True) if score is not None]):
@@ -53,7 +53,7 @@ def pick_rate(folder: SweepFolder, entry: Entry, job: Job, rates: Sequence[float
 
 def check_trials(folder: SweepFolder, cell: str, job: Job, rates: Sequence[float]) -> None:
     """Refuses to build on a rate that was picked in another way than the grid now asks."""
-    trials = folder.rate_trials().get(cell)
+    trials = folder.trials_of(cell)
     was = (trials.rates, trials.steps) if trials else None
     if was is None and not any(entry.cell == cell and folder.run(entry).has("run") for entry in folder.entries):
         return

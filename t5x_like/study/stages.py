@@ -121,7 +121,7 @@ def check_chain(stages: Sequence[Stage]) -> None:
 def chosen(stages: Sequence[Stage], names: Sequence[str] | None) -> set[str]:
     """`names`, and the stages that they start from. None is all of them."""
     after = {PRETRAIN: "", **{stage.name: stage.after for stage in stages}, EVALUATE: ""}
-    found = set()
+    found = {PRETRAIN}
     for name in after if names is None else names:
         if name not in after:
             raise unknown("stage", name, after)

@@ -29,6 +29,7 @@ class StageRecord:
     kind: Literal["pretrain", "adapt", "finetune"] = "pretrain"
     description: str = ""
     skipped: str = ""  # Why it did not run. A skipped stage has no entries.
+    evaluate: bool = True  # Whether its runs are scored on the suites.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +89,16 @@ class SweepFolder:
         file = self.path / "overlap.json"
         return read_record(file, FORMAT_VERSION)["overlap"] if file.is_file() else None
 
+    def trials_of(self, cell: str) -> RateTrials | None:
+        if not (file := self.path / cell / "rates.json").is_file():
+            return None
+        record = read_record(file, FORMAT_VERSION)
+        return RateTrials(*(record[field.name] for field in dataclasses.fields(RateTrials)))
+
     def rate_trials(self) -> dict[str, RateTrials]:
         """By cell. Empty unless the grid picks learning rates."""
-        files = {entry.cell: self.path / entry.cell / "rates.json" for entry in self.entries}
-        records = {cell: read_record(file, FORMAT_VERSION) for cell, file in files.items() if file.is_file()}
-        names = [field.name for field in dataclasses.fields(RateTrials)]
-        return {cell: RateTrials(*(found[name] for name in names)) for cell, found in records.items()}
+        cells = dict.fromkeys(entry.cell for entry in self.entries)
+        return {cell: found for cell in cells if (found := self.trials_of(cell))}
 
     def save_overlap(self, overlap: dict[str, Any], checked: dict[str, Any]) -> None:
         """`checked` says what was compared, so that the check is repeated only when that changes."""

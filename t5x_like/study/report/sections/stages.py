@@ -44,7 +44,7 @@ def _rows(sweep: Sweep) -> list[list[Value | str]]:
             [stage.name, stage.after or "–", stage.description or stage.kind, outcome(done, len(runs), stage.skipped)]
         )
     if (suites := sweep.folder.suites) or sweep.folder.suites_skipped:
-        runs = [run for cell in sweep.models for run in cell.runs]
+        runs = [run for cell in sweep.models if sweep.stage(cell.stage).evaluate for run in cell.runs]
         done = sum(bool(run.suites) and set(run.suites) == set(suites) for run in runs)
         what = f"Prompted suites: {', '.join(suites)}." if suites else "Prompted suites."
         rows.append(["evaluation", "each run", what, outcome(done, len(runs), sweep.folder.suites_skipped)])

@@ -1,0 +1,77 @@
+"""Which of a grid's stages one sweep runs, and what they cost."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from t5x_like.errors import UserError
+from t5x_like.evaluation.sources import Data, tasks_folder
+from t5x_like.study.grid import Grid
+from t5x_like.study.plan import Recipe, plan
+from t5x_like.study.stages import EVALUATE, chosen
+from t5x_like.study.sweep_folder import PRETRAIN
+
+NO_DATA = "Task data is needed, and the sweep had no --data."
+NOT_CHOSEN = "The sweep's --stages left it out."
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    grid: Grid
+    recipes: list[Recipe]  # Of every stage, skipped or not.
+    skipped: dict[str, str]  # Why, by stage. Evaluation counts as one.
+
+    @classmethod
+    def of(cls, grid: Grid, overrides: Mapping[str, Any], data: Data, stages: Sequence[str] | None) -> "Schedule":
+        tasks_folder(data)  # A wrong path must not wait until after pretraining.
+        wanted, recipes, skipped = chosen(grid.stages, stages), plan(grid, overrides), dict[str, str]()
+        for stage in grid.stages:
+            if stage.name not in wanted:
+                skipped[stage.name] = NOT_CHOSEN
+            elif stage.after in skipped or (not data and any(x.lacks_data for x in recipes if x.stage is stage)):
+                skipped[stage.name] = NO_DATA
+        if grid.suites and not (EVALUATE in wanted and data):
+            skipped[EVALUATE] = NO_DATA if EVALUATE in wanted else NOT_CHOSEN
+        if impossible := [name for name in stages or () if name in skipped]:
+            raise UserError(f"The stage {impossible[0]} needs task data. Add --data DIR, or --data hub.")
+        if data and not grid.suites and not any(recipe.lacks_data for recipe in recipes):
+            raise UserError(
+                "The grid has no suites and no multitask finetuning, so it has no use for --data. Remove it."
+            )
+        return cls(grid, recipes, skipped)
+
+    @property
+    def due(self) -> list[Recipe]:
+        return [recipe for recipe in self.recipes if recipe.stage.name not in self.skipped]
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.grid.suites) and EVALUATE not in self.skipped
+
+
+def dry_run(
+    grid: Grid, overrides: Mapping[str, Any] | None = None, *, data: Data = None, stages: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """What `sweep` would train in an empty folder. A cell's figures are of one run, and the totals are of all."""
+    schedule, cells = Schedule.of(grid, overrides or {}, data, stages), []
+    for recipe in schedule.due:
+        found: dict[str, Any] = {"stage": recipe.stage.name, "cell": recipe.cell, "values": recipe.values}
+        if job := recipe.job:
+            # The winning trial is kept as the first seed's run.
+            trials = len(grid.learning_rates[1:]) if recipe.stage.name == PRETRAIN else 0
+            steps, cost = job.config.train.steps, job.cost
+            found |= {"runs": len(grid.seeds) + trials, "parameters": cost.parameters, "steps": steps}
+            found |= {"batch_size": job.config.train.batch_size, "tokens": steps * cost.tokens_per_step}
+            found |= {"flops": steps * cost.flops_per_step, "refused": None}
+        else:
+            found |= {"runs": 0, "refused": recipe.refusal}
+        cells.append(found)
+    evaluated = sum(recipe.stage.evaluate for recipe in schedule.due if recipe.job) if schedule.evaluates else 0
+    return {
+        "cells": cells,
+        "seeds": list(grid.seeds),
+        "skipped": schedule.skipped,
+        "runs": sum(cell["runs"] for cell in cells),
+        "evaluations": evaluated * len(grid.seeds),
+        **{name: sum(cell["runs"] * cell.get(name, 0) for cell in cells) for name in ("tokens", "flops")},
+    }
