@@ -1,16 +1,21 @@
-"""Turn text files, or a seqio Task or Mixture, into a token store.
+"""Turn text files, a seqio Task or Mixture, or prompted sets into a token store.
 
-Reads text, JSON, JSON Lines, CSV, TSV and Parquet: plain, gz, xz or zstd. See docs/data.md.
+Reads text, JSON, JSON Lines, CSV, TSV and Parquet: plain, gz, xz or zstd. See docs/data.md and docs/multitask.md.
 """
 
 import argparse
 import dataclasses
+from typing import TYPE_CHECKING, Any
 
-from t5x_like.cli.options import emit
+from t5x_like.cli.options import emit, positive
 from t5x_like.errors import UserError
 from t5x_like.progress import log
 
+if TYPE_CHECKING:
+    from t5x_like.data.store import Store
+
 _FILE_OPTIONS = ("validation", "vocab_size", "vocab_type", "tokenizer", "text_field", "text_unit")
+_MULTITASK_OPTIONS = ("data", "sets", "held_out", "allow_held_out", "limit", "prompts")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,19 +30,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-unit", choices=("file", "paragraph", "line"), help="a document in a plain text file (default: file)")
     add("--task", metavar="NAME", help="a seqio Task or Mixture to store, in place of files")
     add("--module", metavar="M", help="the Python file or module that registers the Task")
+    add = parser.add_argument_group("multitask finetuning").add_argument
+    add("--multitask", action="store_true", help="store a mixture of prompted sets; needs --tokenizer MODEL")
+    add("--data", metavar="DIR", help="a folder of SET/SPLIT.jsonl files, or tfds, or hub (the default)")
+    add("--sets", metavar="A,B", help="default: those of T0's mixture that the data has, and that are not held out")
+    add("--held-out", metavar="A,B", help="the suites and sets that will be scored (default: t0,eai)")
+    add("--allow-held-out", action="store_true", default=None, help="train on held-out sets all the same")
+    add("--limit", type=positive, metavar="N", help="a fixed sample of N rows of each set")
+    add("--prompts", metavar="DIR", help="promptsource's templates (default: `prompts` inside or beside --data)")
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _first(args: argparse.Namespace, options: dict[str, Any]) -> str:
+    return f"--{next(iter(options)).replace('_', '-')}" if options else args.inputs[0]
+
+
+def _from_prompted_sets(args: argparse.Namespace) -> "Store":
+    from t5x_like.evaluation.multitask import prepare_multitask
+
+    others = _given(args, *(name for name in _FILE_OPTIONS if name != "tokenizer"), "task", "module")
+    if others or args.inputs:
+        raise UserError(f"--multitask reads the sets of --data. Remove {_first(args, others)}, or --multitask.")
+    if not args.tokenizer:
+        raise UserError("--multitask needs the vocabulary of the model to finetune. Give --tokenizer RUN.")
+    options = _given(args, *_MULTITASK_OPTIONS)
+    return prepare_multitask(options.pop("data", None), args.tokenizer, args.out, **options)
+
+
+def _from_files_or_task(args: argparse.Namespace) -> "Store":
+    from t5x_like.data.prepare import prepare, prepare_task
+
+    if others := _given(args, *_MULTITASK_OPTIONS):
+        raise UserError(f"{_first(args, others)} is for prompted sets. Remove it, or add --multitask.")
+    options = _given(args, *_FILE_OPTIONS)
+    if args.task and (args.inputs or options):
+        raise UserError(f"A Task brings its own text and vocabulary. Remove {_first(args, options)}, or --task.")
+    if not args.task and (args.module or not args.inputs):
+        raise UserError("Give either files (before --validation), or --task NAME --module M, or --multitask.")
+    return prepare_task(args.task, args.module, args.out) if args.task else prepare(args.inputs, args.out, **options)
 
 
 def run(args: argparse.Namespace) -> None:
-    from t5x_like.data.prepare import prepare, prepare_task
-
-    options = {name: getattr(args, name) for name in _FILE_OPTIONS if getattr(args, name) is not None}
-    if args.task and (args.inputs or options):
-        extra = f"--{next(iter(options)).replace('_', '-')}" if options else args.inputs[0]
-        raise UserError(f"A Task brings its own text and vocabulary. Remove {extra}, or --task.")
-    if not args.task and (args.module or not args.inputs):
-        raise UserError("Give either files (before --validation), or --task NAME --module M.")
-    store = prepare_task(args.task, args.module, args.out) if args.task else prepare(args.inputs, args.out, **options)
-
+    store = _from_prompted_sets(args) if args.multitask else _from_files_or_task(args)
     train, validation = store.counts("train"), store.counts("validation")
     shared = sum(source.shared_documents for source in store.sources)
     size, bytes_per_token = store.tokenizer.vocabulary.size, train.bytes / max(train.tokens, 1)
@@ -61,4 +98,9 @@ def run(args: argparse.Namespace) -> None:
         f"  {'vocabulary':<12}{size:,} ids, {bytes_per_token:.2f} bytes per token",
         f"  {'shared':<12}{shared:,} validation documents are also in training",
     ]
+    if args.multitask:  # The sets' own splits are taken as they are, and not compared.
+        del summary["shared_documents"]
+        total = sum(source.weight for source in store.sources)
+        shares = (f"{source.name} {source.weight / total:.1%}" for source in store.sources)
+        lines[-1] = f"  {'drawn':<12}{', '.join(shares)}"
     emit(args, summary, "\n".join(lines))
