@@ -36,7 +36,7 @@ def accept_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, help="a config file, or a shipped name such as tiny, small or base")
+    parser.add_argument("--config", required=True, help="a config file, a shipped name such as tiny, or a run folder")
     accept_overrides(parser)
 
 

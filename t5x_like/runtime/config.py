@@ -14,6 +14,7 @@ from t5x_like.data.config import DataConfig
 from t5x_like.data.user_code import load_module
 from t5x_like.errors import UserError, at_least, unknown
 from t5x_like.models.config import ModelConfig
+from t5x_like.runtime.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,13 +155,17 @@ def call_user_file(spec: str, kind: str, known: Mapping[str, Path]) -> Any:
 
 
 def config_dict(name: str) -> ConfigDict:
-    """A shipped config or a file, for another config file to edit."""
+    """A shipped config, a file or a run's config, for another config file to edit."""
     known = {path.stem: path for path in shipped("configs").glob("*.py")}
+    if name not in known and (run := RunFolder(Path(name).expanduser())).has("run"):
+        record = run.read("run")
+        imports = [str(run.imports / Path(n).name) if n.endswith(".py") else n for n in record["imports"]]
+        return ConfigDict(record["config"] | {"imports": imports}, type_safe=False)
     if not isinstance(values := call_user_file(str(name), "config", known), ConfigDict):
         raise UserError(f"get_config() of {name} must return a ConfigDict, not {type(values).__name__}.")
     return values
 
 
 def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Reads a shipped name such as "tiny" or "gpt2:medium", or a Python file."""
+    """Reads a shipped name such as "tiny" or "gpt2:medium", a Python file, or a run folder."""
     return Config.from_dict(_overridden(config_dict(str(name)).to_dict(), overrides or {}))

@@ -17,6 +17,7 @@ from t5x_like.models.transformer import Transformer
 from t5x_like.objectives import get_objective
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.mesh import batch_shards
+from t5x_like.training.loggers import get_logger
 from t5x_like.training.step import Learner
 
 _DECODERS = {"causal_decoder", "noncausal_decoder"}
@@ -42,6 +43,8 @@ class Job:
         """
         for name in config.imports:
             load_module(name)
+        for name in config.train.loggers:
+            get_logger(name)
         objective = get_objective(config.objective, config.objective_args)
         supply = supply or open_supply(config.data)
         loader = Loader(supply, config.data, config.architecture, objective)

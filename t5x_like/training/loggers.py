@@ -47,16 +47,19 @@ def weights_and_biases(run: RunFolder, config: Config, resumed_from: int) -> Ite
         yield session.log
 
 
+def get_logger(name: str) -> Logger:
+    if name not in _REGISTER:
+        raise unknown("logger", name, _REGISTER)
+    return _REGISTER[name]
+
+
 @contextlib.contextmanager
 def open_loggers(run: RunFolder, config: Config, resumed_from: int) -> Iterator[Write]:
-    for name in config.train.loggers:
-        if name not in _REGISTER:
-            raise unknown("logger", name, _REGISTER)
     run.rewind_metrics(resumed_from)
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(run.metrics_file.open("a", encoding="utf-8"))
         opened = (
-            contextlib.contextmanager(_REGISTER[name])(run, config, resumed_from) for name in config.train.loggers
+            contextlib.contextmanager(get_logger(name))(run, config, resumed_from) for name in config.train.loggers
         )
         others = [stack.enter_context(logger) for logger in opened]
 

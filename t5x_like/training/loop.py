@@ -119,7 +119,8 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
                 write(row)
             advance(len(found), f"loss {found[step]['loss']:.3f}")
             if saving:
-                saver.save_checkpointables_async(step, state._asdict())
+                # Unless forced, Orbax drops a save while the one before is still being written.
+                saver.save_checkpointables_async(step, state._asdict(), force=True)
             if stop:
                 raise KeyboardInterrupt(f"Interrupted, and saved step {step:,}. The same command resumes.")
             speed.start()

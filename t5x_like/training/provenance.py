@@ -1,7 +1,6 @@
 """What a run was made from, and which configs may continue it."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import platform
 import shutil
@@ -87,12 +86,19 @@ def record(run: RunFolder, job: Job, mesh: Mesh, carried: dict[str, Any]) -> Non
     """Writes all that is needed to use the run on its own."""
     config, supply = job.config, job.loader.supply
     supply.tokenizer.save(run.tokenizer)
-    for name in config.imports:
-        file = Path(load_module(name).__file__ or "")
-        if file.is_file() and file.resolve().parent != run.imports.resolve():
-            run.imports.mkdir(exist_ok=True)
-            shutil.copy(file, run.imports)
+    imports = [_keep_copy(run, name) for name in config.imports]
     run.write("example", rows_of_step(job, 1, rows_spent=carried["rows"])[0])
     machine = {"device": jax.devices()[0].device_kind, "devices": mesh.size, "mesh": dict(mesh.shape)}
     facts = {"data_fingerprint": supply.fingerprint, "carried": carried, "cost": job.cost._asdict()}
-    run.write("run", {"config": dataclasses.asdict(config), **facts, **machine, "versions": versions()})
+    run.write("run", {"config": config.to_dict(), "imports": imports, **facts, **machine, "versions": versions()})
+
+
+def _keep_copy(run: RunFolder, name: str) -> str:
+    """Returns the copy's file name. A package is more than one file, so it goes by its own name."""
+    module = load_module(name)
+    if module.__package__ or not module.__file__:
+        return name
+    if (file := Path(module.__file__)).resolve().parent != run.imports.resolve():
+        run.imports.mkdir(exist_ok=True)
+        shutil.copy(file, run.imports)
+    return file.name

@@ -193,7 +193,8 @@ def test_weights_and_biases_gets_the_metrics(config, tmp_path):
 
 
 def test_training_needs_neither_tensorflow_nor_seqio_and_prints_only_json(quick, tmp_path):
-    script = "import sys; sys.modules.update(tensorflow=None, seqio=None); import t5x_like.__main__"
+    script = "import runpy, sys; sys.modules.update(tensorflow=None, seqio=None); "
+    script += "runpy.run_module('t5x_like', run_name='__main__')"
     fields = [f"--config.{name}={value}" for name, value in quick.items()]
     command = [sys.executable, "-c", script, "train", "--config=tiny", *fields, f"--out={tmp_path}", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
