@@ -70,7 +70,7 @@ SIZES = {
 
 def stages(size: Size) -> list[Adapt | Finetune]:
     def finetune(name: str, description: str, changes: dict[str, Any] | None = None, **fields: Any) -> Finetune:
-        overrides = {"heldout.every": 0, **size.finetuning, **(changes or {})}
+        overrides = {"heldout.every": 0, "heldout.examples": 16, **size.finetuning, **(changes or {})}
         budget = {"share": size.finetuning_share, "limit": size.finetuning_limit}
         return Finetune(name, description=description, overrides=overrides, **budget, **fields)
 

@@ -51,7 +51,7 @@ def sweep(
         schedule = task_data.with_mixtures(schedule, data, path)
         folder = ledger.listing(path, schedule, ledger.earlier_sweep(path))
         if schedule.evaluates:
-            task_data.check_overlap(schedule, data, folder)
+            task_data.check_suites(schedule, data, folder)
         folder.save()
         return _run_all(folder, schedule, data)
 

@@ -89,6 +89,10 @@ class SweepFolder:
         file = self.path / "overlap.json"
         return read_record(file, FORMAT_VERSION)["overlap"] if file.is_file() else None
 
+    def overlap_checked(self) -> dict[str, Any] | None:
+        file = self.path / "overlap.json"
+        return read_record(file, FORMAT_VERSION)["checked"] if file.is_file() else None
+
     def trials_of(self, cell: str) -> RateTrials | None:
         if not (file := self.path / cell / "rates.json").is_file():
             return None

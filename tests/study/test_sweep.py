@@ -1,0 +1,194 @@
+"""Real sweeps. All but the slow ones train a single shape of model, so that they share one compilation."""
+
+import dataclasses
+import json
+import shutil
+
+import filelock
+import pytest
+
+from t5x_like import Adapt, Finetune, Grid, report, sweep, train
+from t5x_like.cli.main import main
+from t5x_like.errors import UserError
+from t5x_like.runtime.config import load_config
+from t5x_like.runtime.run_folder import RunFolder
+from t5x_like.study import rates
+from t5x_like.study.plan import plan
+from t5x_like.study.report.results import State, collect
+from t5x_like.study.schedule import NO_DATA
+from t5x_like.study.sweep_folder import SweepFolder
+from t5x_like.training.heldout import Heldout
+from tests.study.made_up_sweeps import both_pages, read_csv
+
+STAGES = [Adapt("more", share=0.5), Adapt("yet_more", after="more", share=0.5), Finetune("tune")]
+GRID = Grid({}, seeds=[0], stages=STAGES, suites=["t0"])
+TUNINGS = {"tune": "pretrain", "more_tune": "more"}
+
+
+@pytest.fixture(scope="module")
+def quick(quick):
+    return quick | {"train.loggers": ()}
+
+
+@pytest.fixture(scope="module")
+def first(quick, tmp_path_factory):
+    path = tmp_path_factory.mktemp("sweep") / "first"
+    return path, sweep(GRID, path, quick)
+
+
+@pytest.fixture
+def moved(first, tmp_path):
+    return shutil.copytree(first[0], tmp_path / "moved")
+
+
+def losses(path):
+    return [row["loss"] for row in RunFolder(path).metrics()]
+
+
+def states(path):
+    return {(run.entry.stage, run.entry.cell, run.entry.seed): run.state for run in collect([path]).runs}
+
+
+def test_stages_that_need_task_data_are_skipped_and_recorded(first):
+    path, outcome = first
+    assert outcome == (3, 0, {}, {"tune": NO_DATA, "evaluate": NO_DATA})
+    folder = SweepFolder.open(path)
+    assert [stage.skipped for stage in folder.stages] == ["", "", "", NO_DATA]
+    assert folder.suites_skipped == NO_DATA
+    assert list(states(path).values()) == [State.FINISHED] * 3
+
+
+def test_adaptations_that_change_nothing_add_up_to_one_long_run(first, quick, tmp_path):
+    train(load_config("tiny", quick | {"train.steps": 12}), tmp_path / "whole")
+    parts = [losses(first[0] / "base" / stage / "seed-0") for stage in ("", "more", "yet_more")]
+    assert sum(parts, []) == losses(tmp_path / "whole")
+
+
+def test_the_same_sweep_again_trains_only_what_is_missing(moved, quick):
+    before = losses(last := moved / "base/yet_more/seed-0")
+    shutil.rmtree(last)
+    assert sweep(GRID, moved, quick)[:3] == (1, 2, {})
+    assert losses(last) == before
+
+
+def test_a_seed_added_later_joins_those_before_it(moved, quick):
+    assert sweep(dataclasses.replace(GRID, seeds=[7]), moved, quick, stages=["pretrain"])[:3] == (1, 0, {})
+    assert set(states(moved)) == {("pretrain", "base", 7), *((x, "base", 0) for x in ("pretrain", "more", "yet_more"))}
+    assert [stage.name for stage in SweepFolder.open(moved).stages if stage.skipped] == ["tune"]
+    assert losses(moved / "base/seed-7") != losses(moved / "base/seed-0")
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "message"),
+    [
+        ({}, {"train.z_loss": 0.5}, "train.z_loss was 0.0001 and is now 0.5"),
+        ({}, {"train.steps": 8}, "init_step was 6 and is now 8"),
+        ({"seeds": [1]}, {"train.steps": 8}, "has another budget"),
+        ({"learning_rates": [0.1, 0.2]}, {}, "was fixed, and would now be picked"),
+    ],
+)
+def test_a_grid_that_disagrees_with_the_folder_changes_nothing(moved, quick, changes, overrides, message):
+    before = (moved / "sweep.json").read_text()
+    with pytest.raises(UserError, match=message):
+        sweep(dataclasses.replace(GRID, **changes), moved, quick | overrides)
+    assert (moved / "sweep.json").read_text() == before
+
+
+def test_a_folder_that_is_in_use_or_is_a_run_is_refused(moved, quick):
+    with filelock.FileLock(moved / ".sweep.lock"), pytest.raises(UserError, match="Another sweep is running"):
+        sweep(GRID, moved, quick)
+    with pytest.raises(UserError, match="is a run or a store"):
+        sweep(GRID, moved / "base/seed-0", quick)
+
+
+def test_a_failed_cell_takes_its_later_stages_with_it_and_no_others(quick, tmp_path):
+    grid = Grid({"train.learning_rate": [1e30, 0.03]}, seeds=[0], stages=STAGES[:1])
+    outcome = sweep(grid, tmp_path, quick)
+    diverged, orphan = outcome.failed.values()
+    assert "non-finite" in diverged
+    assert "starts from the stage pretrain" in orphan
+    assert outcome.trained == 2
+    assert {cell for (_, cell, _), state in states(tmp_path).items() if state is State.FAILED} == {
+        "learning_rate=1e+30"
+    }
+
+
+def test_a_cell_takes_the_rate_that_does_best_into_its_seeds_and_stages(quick, tmp_path):
+    grid = Grid({}, seeds=[0, 1], learning_rates=[1e30, 0.03, 1e-6], stages=STAGES[:1])
+    assert sweep(grid, tmp_path, quick)[:3] == (4, 0, {})
+    folder = SweepFolder.open(tmp_path)
+    trials = folder.trials_of("base")
+    assert trials.scores[1] < trials.scores[0]
+    assert (trials.picked, trials.scores[2]) == (0.03, None)
+    assert {folder.run(entry).read("run")["config"]["train"]["learning_rate"] for entry in folder.entries} == {0.03}
+    assert len(losses(tmp_path / "base/rates/1e-06/seed-0")) == len(losses(tmp_path / "base/seed-0")) == 6
+    assert sweep(grid, tmp_path, quick)[:3] == (0, 4, {})
+
+
+def test_rates_are_picked_on_text_that_cells_are_not_compared_on(quick):
+    job = plan(Grid({}), quick)[0].job
+    spare, compared = rates.spare_probe(job).pairs, Heldout(job, None).probe.pairs
+    assert len(spare) == len(compared) == 8
+    assert not set(spare) & set(compared)
+
+
+@pytest.fixture
+def task_data(english, tmp_path):
+    """`moods` to finetune on, and `quiz` to be scored on. The first two rows of `quiz` come from the corpus."""
+    moods = [{"inputs": f"Object {n} is", "targets": "mutable"} for n in range(40)]
+    prompts = [" ".join(text.split()[:20]) for text in english[-2:]] + [f"Item {n} is" for n in range(6)]
+    quiz = [{"inputs": text, "targets": "mutable", "choices": ["mutable", "the value"]} for text in prompts]
+    for name, rows in {"moods/train": moods, "quiz/train": quiz, "quiz/validation": quiz}.items():
+        (file := tmp_path / "tasks" / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return tmp_path / "tasks"
+
+
+def test_finetuning_on_a_set_that_is_scored_is_refused_before_any_training(quick, task_data, tmp_path):
+    grid = Grid({}, stages=[Finetune("tune", sets=["quiz"])], suites=["quiz"])
+    with pytest.raises(UserError, match="quiz is held out"):
+        sweep(grid, tmp_path / "out", quick, data=task_data)
+    assert not (tmp_path / "out/base").exists()
+
+
+@pytest.mark.slow
+def test_task_data_given_later_completes_the_stages_and_the_report(moved, quick, task_data):
+    recipe = {"data.input_length": 24, "data.target_length": 8, "train.learning_rate": 0.1}
+    tunings = [Finetune(x, after=after, sets=["moods"], share=3, overrides=recipe) for x, after in TUNINGS.items()]
+    comparison = {"first": "tune/base", "second": "pretrain/base", "metric": "quiz/bits_per_byte"}
+    finding = {"name": "1", "claim": "Finetuning helps.", "comparisons": [comparison]}
+    stages = [*(dataclasses.replace(stage, evaluate=False) for stage in STAGES[:2]), *tunings]
+    grid = Grid({}, seeds=[0, 1, 2], stages=stages, suites=["quiz"], findings=[finding])
+    assert sweep(grid, moved, quick, data=task_data) == (12, 3, {}, {})
+    assert len(list(moved.glob("mixtures/*"))) == 1
+    record = RunFolder(moved / "base/more_tune/seed-2").read("run")
+    assert (record["config"]["init_from"], record["carried"]["steps"]) == (str(moved / "base/more/seed-2"), 0)
+    assert SweepFolder.open(moved).overlap()["sets"]["quiz"]["rows"] == [0, 1]
+
+    # With the task data and then without, nothing is done again and nothing is forgotten.
+    written = {file: file.stat().st_mtime_ns for file in moved.rglob("*.json") if file.name != "sweep.json"}
+    assert sweep(grid, moved, quick, data=task_data)[:3] == (0, 15, {})
+    assert sweep(grid, moved, quick)[:3] == (0, 9, {})
+    assert written == {file: file.stat().st_mtime_ns for file in written}
+
+    report([moved])
+    rows = read_csv(moved / "results.csv")
+    assert [row["status"] for row in rows] == ["finished"] * 15
+    assert {row["stage"] for row in rows if row["quiz_acc"]} == {"pretrain", *TUNINGS}
+    assert [row["verdict"] for row in read_csv(moved / "verdicts.csv")] == ["reproduced"]
+    for page in both_pages(moved):
+        assert "2 of 8 evaluation examples" in page.text
+        assert "did not run" not in page.text
+
+
+@pytest.mark.slow
+def test_the_command_exits_with_1_when_a_cell_fails_and_the_report_says_why(quick, tmp_path, capsys):
+    grid = "Grid({'architecture': ['causal_decoder', 'encoder']}, stages=[Finetune('tune')])"
+    (file := tmp_path / "two.py").write_text(f"from t5x_like import Finetune, Grid\ndef get_grid(): return {grid}")
+    overrides = [f"--config.{field}={value}" for field, value in quick.items() if field != "train.loggers"]
+    assert main(["sweep", str(file), f"--out={tmp_path}", "--seeds=0", *overrides]) == 1
+    assert "1 runs trained, 0 were finished, 1 failed." in capsys.readouterr().out
+    assert main(["report", str(tmp_path)]) == 0
+    for page in both_pages(tmp_path):
+        assert "An encoder sees every token at once" in page.text
+        assert NO_DATA in page.text
