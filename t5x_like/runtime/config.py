@@ -145,7 +145,7 @@ def call_user_file(spec: str, kind: str, known: Mapping[str, Path]) -> Any:
         raise unknown(kind, name, known)
     function = getattr(load_module(known.get(name, name)), f"get_{kind}", None)
     if function is None:
-        raise UserError(f"{name} defines no get_{kind}(). See docs/configuration.md.")
+        raise UserError(f"{name} defines no get_{kind}(). See docs/training.md.")
     if argument and not inspect.signature(function).parameters:
         raise UserError(f"The {kind} {name} has no sizes. Remove ':{argument}'.")
     try:

@@ -1,0 +1,83 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from t5x_like import load_config, schema
+from t5x_like.errors import UserError
+from t5x_like.runtime.config import Config, shipped
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in shipped("configs").glob("*.py")))
+def test_a_shipped_config_survives_being_stored(name):
+    config = load_config(name)
+    assert Config.from_dict(config.to_dict()) == config
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "value"),
+    [
+        ("train.steps", "1e3", 1000),
+        ("train.steps", "10_000", 10_000),
+        ("train.learning_rate", "1", 1.0),
+        ("model.scan", "TRUE", True),
+        ("train.optimizer.clip_norm", "none", None),
+        ("checkpoint.milestones", "10,20", (10, 20)),
+        ("checkpoint.milestones", "(10,)", (10,)),
+        ("train.loggers", "", ()),
+        ("data.path", "2024", "2024"),
+        ("model.remat", "none", "none"),
+        ("objective_args.mean_span", "8", 8),
+    ],
+)
+def test_text_is_read_as_its_fields_type(field, text, value):
+    found = schema.flatten(load_config("tiny", {field: text}).to_dict())[field]
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "message"),
+    [
+        ("train.stpes", "1", "Did you mean 'train.steps'"),
+        ("trian.steps", "1", "Did you mean 'train.steps'"),
+        ("learning_rate", "1", "Did you mean 'train.learning_rate'"),
+        ("seed.value", "1", "Unknown config field 'seed.value'"),
+        ("architecture", "encoder-decoder", "Did you mean 'encoder_decoder'"),
+        ("train.steps", "1.5", "must be a whole number"),
+        ("train.steps", "0", "must be at least 1"),
+        ("train.learning_rate", "0,01", "must be a number"),
+        ("train.learning_rate", "nan", "must be a number"),
+        ("model.scan", "1", "must be true or false"),
+        ("model", "big", "must be a group of fields"),
+        ("train.carry_state", "true", "Set init_from"),
+    ],
+)
+def test_a_wrong_field_or_value_is_named(field, text, message):
+    with pytest.raises(UserError, match=message):
+        load_config("tiny", {field: text})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "defines no get_config"),
+        ("def get_config(): return {}", "must return a ConfigDict"),
+        ("def get_config(): return tiny", "NameError"),
+        ("\n\n1 / 0", "line 3: ZeroDivisionError"),
+        (
+            "import t5x_like\ndef get_config():\n c = t5x_like.config_dict('tiny'); c.model.widht = 8; return c",
+            "Did you mean 'model.width'",
+        ),
+    ],
+)
+def test_a_faulty_config_file_is_explained(tmp_path, source, message):
+    (path := tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        load_config(path)
+
+
+def test_the_manual_lists_every_field():
+    docs = Path(__file__).parents[2] / "docs"
+    named = set(re.findall(r"`([\w.]+)`", (docs / "training.md").read_text()))
+    named |= {f"model.{name}" for name in re.findall(r"`(?:model\.)?(\w+)`", (docs / "models.md").read_text())}
+    assert set(schema.field_names(Config)) - named == set()
