@@ -1,6 +1,6 @@
 """Time and peak memory of `prepare` on a corpus, and on several times as much text.
 
-python benchmarks/prepare.py ../shared/data/corpus/train-* --times 10
+python benchmarks/prepare.py corpus/train-* --times 10
 """
 
 import argparse
