@@ -66,5 +66,5 @@ _ONLY_IN_JSON = ("exact_match", "byte_perplexity")  # They repeat acc and bits_p
 
 
 def _cell(value: float, error: float | None) -> str:
-    style = ".3f" if abs(value) < 10 else ".1f" if abs(value) < 1e5 else ".2e"
+    style = ".1e" if 0 < abs(value) < 1e-3 or abs(value) >= 1e5 else ".3f" if abs(value) < 10 else ".1f"
     return f"{value:{style}}" + ("" if error is None else f" ± {error:{style}}")

@@ -72,6 +72,9 @@ def evaluate(
     shelf = _Shelf.open(model, out, step)
     library = Library(data, prompts, template, choices, text_field)
     suites = {name: load_suite(name, library, settings) for name in names}
+    for sets, _ in suites.values():
+        for member, task in sets.items():
+            _preview(member, task)
     if not isinstance(model, Model):
         model = load(model, step=shelf.step, mesh=mesh, dtype=dtype)
     for name, (sets, missing) in suites.items():
@@ -84,6 +87,21 @@ def evaluate(
         name: _complete(model, Result(name, {}, settings, shelf.step, missing, weights), sets, shelf)
         for name, (sets, missing) in suites.items()
     }
+
+
+def _preview(name: str, task: Task) -> None:
+    """A template can be wrong and still run, so its author is shown what it made."""
+    if not task.own or task.kind == "document":
+        return
+    for prompt, examples in task.prompts.items():
+        first = examples[0]
+        choices = f" among {[x[:60] for x in first.answers[:10]]}" if task.kind == "choice" else ""
+        context = first.context if len(first.context) < 300 else f"{first.context[:150]}...{first.context[-150:]}"
+        log.info(
+            f"{name} ({prompt}) begins with {context!r}, answered by {first.answers[first.right[0]][:60]!r}{choices}."
+        )
+        if len(examples) >= 10 and len({example.answers[example.right[0]] for example in examples}) == 1:
+            log.warning(f"Every example of {name} has that answer. If it is a table, its cells are text: '1', not 1.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """How a row becomes an example, for the sets that have one fixed prompt.
 
-Those of EAI are lm-evaluation-harness's to the character, oddities included, so that scores agree with it.
+Those of EAI are lm-evaluation-harness's to the character, oddities included, so that scores agree with it. The
+one exception is marked.
 """
 
 import ast
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+from t5x_like.errors import UserError
 
 Row = Mapping[str, Any]
 Kind = Literal[
@@ -40,6 +44,45 @@ class Format(NamedTuple):
     example: Callable[[Row], Example | None]
     kind: Kind = "choice"
     unique: str | None = None  # Of the rows that share this field, only the first counts.
+
+
+def matching(choices: Sequence[str], targets: Sequence[str]) -> tuple[int, ...]:
+    """The places of the targets among the choices. Letter case counts only if it tells two choices apart."""
+    spelt = str.casefold if len(set(map(str.casefold, choices))) == len(set(choices)) else str
+    wanted = set(map(spelt, targets))
+    return tuple(n for n, choice in enumerate(choices) if spelt(choice) in wanted)
+
+
+def bare(ranks: bool, row: Row) -> Example:
+    """A row that needs no template: `inputs`, `targets` (one or a list) and, if the task `ranks`, `choices`."""
+    if "inputs" not in row or "targets" not in row:
+        raise UserError(
+            f"{getattr(row, 'place', 'A row')} has {', '.join(map(reprlib.repr, list(row)[:50]))}, not inputs and "
+            "targets. Say how to prompt with them, as in --template '{{ question }} ||| {{ answer }}', or ask for "
+            "perplexity:FILE."
+        )
+    if ranks != ("choices" in row):
+        raise ValueError("every row must have `choices`, or none")
+    inputs, targets = _text(row["inputs"]), _texts(row["targets"])
+    if not ranks:
+        return _any_of(inputs, targets)
+    if len(choices := _texts(row["choices"])) < 2:
+        raise ValueError("`choices` must be a list of two or more, or in a table one cell such as: no ||| yes")
+    if not (right := matching(choices, targets)):
+        raise ValueError(f"its target {reprlib.repr(row['targets'])} is not among its choices {reprlib.repr(choices)}")
+    return Example(inputs, choices, right)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int | float) or not (text := str(value).strip()):
+        raise ValueError(f"it has {reprlib.repr(value)} where text is needed")
+    return text
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    """A table's cell parts several with |||."""
+    several = value.split("|||") if isinstance(value, str) else value if isinstance(value, list) else [value]
+    return tuple(map(_text, several))
 
 
 def _choose(context: str, choices: Sequence[str], right: int | str) -> Example:

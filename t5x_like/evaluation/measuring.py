@@ -10,7 +10,7 @@ import numpy as np
 from t5x_like.errors import UserError
 from t5x_like.evaluation import answers, encoding
 from t5x_like.evaluation.formats import Example
-from t5x_like.evaluation.results import SetResult, Settings
+from t5x_like.evaluation.results import SetResult, Settings, column
 from t5x_like.evaluation.tasks import Task
 from t5x_like.inference import requests, stop_strings
 from t5x_like.inference.generation import generate_tokens
@@ -50,7 +50,7 @@ def measure(model: Model, task: Task, settings: Settings) -> SetResult:
     joined, prompts = (row | extra for row, extra in zip(rows, more, strict=True)), {}
     for name, own in task.prompts.items():
         part = list(itertools.islice(joined, len(own)))
-        prompts[name] = {field: np.array([row[field] for row in part]) for field in part[0]}
+        prompts[name] = {field: column([row[field] for row in part]) for field in part[0]}
     return SetResult(prompts, task.fingerprint, task.split, {key: n for key, n in (task.counts | counts).items() if n})
 
 
@@ -88,9 +88,11 @@ def _choice(example: Example, scores: list[Score]) -> dict[str, Any]:
     return {
         "acc": int(logprobs.argmax() in right),
         "acc_norm": int((logprobs / characters).argmax() in right),
-        "probability": round(odds[right].sum() / odds.sum(), 8),
+        "probability": odds[right].sum() / odds.sum(),
         "chance": len(right) / len(scores),
         "prediction": logprobs.argmax(),
+        "label": right[0],
+        "choice_logprobs": logprobs.round(6).tolist(),
     }
 
 

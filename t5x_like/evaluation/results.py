@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from t5x_like.runtime.run_folder import RunFolder
 
 # One prompt's examples, as arrays of one length. `id` is the row's number in its split, so it pairs examples across
 # prompts and runs. Tasks with choices have `acc`, `acc_norm`, `logprob` (of the right choice, in nats), `probability`
-# (its share among the choices), `bytes` (its size), `chance` and `prediction`.
+# (its share among the choices), `bytes` (its size), `chance`, `prediction`, `label` and `choice_logprobs`.
 Examples = dict[str, np.ndarray]
 
 MEANS = ("acc", "acc_norm", "exact_match", "f1", "probability", "logprob")
@@ -86,7 +86,7 @@ class SetResult:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "SetResult":
-        prompts = {name: {key: np.array(x) for key, x in found.items()} for name, found in record["prompts"].items()}
+        prompts = {name: {key: column(x) for key, x in found.items()} for name, found in record["prompts"].items()}
         return cls(prompts, record["fingerprint"], record["split"], record["counts"])
 
 
@@ -132,6 +132,11 @@ class Result:
         settings = Settings(**{field.name: record[field.name] for field in dataclasses.fields(Settings)})
         sets = {name: SetResult.from_record(found) for name, found in record["sets"].items()}
         return cls(record["task"], sets, settings, record["step"], tuple(record["missing"]), record["weights"])
+
+
+def column(values: Sequence[Any]) -> np.ndarray:
+    """A field of `Examples`. Lists and texts vary in length, so they stay Python objects."""
+    return np.fromiter(values, object) if values and isinstance(values[0], list | str) else np.array(values)
 
 
 def summary(results: Mapping[str, Result]) -> dict[str, dict[str, Any]]:

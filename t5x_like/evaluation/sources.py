@@ -118,8 +118,11 @@ def known_sets(data: Data) -> set[str]:
     return {*SETS, *(path.name for path in (folder.iterdir() if folder else []) if path.is_dir())}
 
 
-def read_rows(name: str, split: str | None = None, data: Data = None) -> list[Record]:
-    """Every row of a split, in order; by default, of the one that is scored. Raises MissingSet if there are none."""
+def read_rows(name: str, split: str | None = None, data: Data = None, expect: str | None = None) -> list[Record]:
+    """Every row of a split, in order; by default, of the one that is scored. Raises MissingSet if there are none.
+
+    `expect` names a field by which a table's header is found.
+    """
     source, place = source_of(name), name.partition(":")[0]
     split = split or source.split
     if place in ("hub", "tfds"):
@@ -130,7 +133,7 @@ def read_rows(name: str, split: str | None = None, data: Data = None) -> list[Re
         return list(_tfds_rows(name, source, split))
     folder = tasks_folder(data)
     files = _folder_files(folder / name, split) if folder else _hub_files(name, source, split)
-    return [row for file in files for row in read_records(file)]
+    return [row for file in files for row in read_records(file, expect)]
 
 
 def _folder_files(folder: Path, split: str) -> list[Path]:

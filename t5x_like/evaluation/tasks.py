@@ -13,7 +13,7 @@ from t5x_like.data import documents
 from t5x_like.data.readers import Record, read_records
 from t5x_like.errors import UserError, unknown
 from t5x_like.evaluation import formats, sources
-from t5x_like.evaluation.formats import Example, Format, Kind, Row
+from t5x_like.evaluation.formats import Example, Format, Kind
 from t5x_like.evaluation.results import Settings
 from t5x_like.evaluation.suites import SUITES
 from t5x_like.evaluation.templates import Template, load_templates, read_templates
@@ -99,7 +99,11 @@ def _templates(name: str, style: str, file: Path | None, library: Library) -> tu
     given = None if style in SUITES else library.template
     if style == "eai" and name not in formats.EAI:
         raise UserError(f"{name} is not a set of the suite eai. Leave out 'eai:'.")
-    if style == "perplexity" or (not given and style != "t0" and name in formats.USUAL):
+    if style == "perplexity":
+        return ()
+    if not given and style != "t0" and name in formats.USUAL:
+        if library.choices and style != "eai":
+            raise UserError(f"{name} has a prompt and answers of its own. Give --template with --choices, or neither.")
         return ()
     if isinstance(given, str) and ("|||" in given or "{{" in given):
         found = [Template("template", given)]
@@ -109,11 +113,19 @@ def _templates(name: str, style: str, file: Path | None, library: Library) -> tu
         beside = (file.with_name(file.name.partition(".")[0] + end) for end in (".yaml", ".yml", ".jinja"))
         found = next((read_templates(path) for path in beside if path.is_file()), [])
     else:
-        found = load_templates(name, library.data, library.prompts)
+        try:
+            found = load_templates(name, library.data, library.prompts)
+        except sources.MissingSet:
+            if style == "t0" or name in sources.SETS:
+                raise
+            found = []  # A user's own set may hold finished inputs and targets.
     if library.choices and style not in SUITES:
         found = [dataclasses.replace(one, answer_choices=library.choices) for one in found or [_BARE]]
-    found = [one for one in found if one.original_task] or found
-    return tuple([one for one in found if one.answer_choices] or found)
+    original = [one for one in found if one.original_task] or found
+    ranked = [one for one in original if one.answer_choices] or original
+    if (given or name not in sources.SETS) and (left := [one.name for one in original if one not in ranked]):
+        log.warning(f"Templates without answer_choices are left out, since others have them: {', '.join(left)}.")
+    return tuple(ranked)
 
 
 _BARE = Template("bare", "{{ inputs }} ||| {{ targets }}")
@@ -129,7 +141,8 @@ class _Rows:
 
     def read(self, split: str, expect: str | None, unique: str | None) -> dict[int, Record]:
         """By number."""
-        rows = list(read_records(self.file, expect)) if self.file else sources.read_rows(self.name, split, self.data)
+        file = self.file
+        rows = list(read_records(file, expect)) if file else sources.read_rows(self.name, split, self.data, expect)
         if not rows:
             raise UserError(f"{self.file or f'The {split} split of {self.name}'} has no rows. Give one that has.")
         if self.name in sources.SETS and any(rows[0].get(key) in (-1, "") for key in ("label", "answer")):
@@ -156,7 +169,8 @@ def _render(source: _Rows, style: str, templates: tuple[Template, ...], own: boo
         strict = own or name not in sources.SETS
         prompts = {one.name: functools.partial(_from_template, one, strict) for one in templates}
     else:
-        fixed = fixed or Format(_bare, "choice" if "choices" in rows[chosen[0]] else "answer")
+        ranks = "choices" in next(iter(rows.values()))
+        fixed = fixed or Format(functools.partial(formats.bare, ranks), "choice" if ranks else "answer")
         kind, prompts = fixed.kind, {"fixed": functools.partial(_from_format, fixed)}
     if style == "span" and kind not in ("choice", "open"):
         raise UserError(f"span: is for answers that are scored, and those of {name} are generated. Leave it out.")
@@ -225,7 +239,7 @@ def _from_template(template: Template, strict: bool, row: Record, number: int) -
         return None
     if not found.choices:
         return Example(found.inputs, (found.target,))
-    right = tuple(n for n, choice in enumerate(found.choices) if choice == found.target)
+    right = formats.matching(found.choices, [found.target])
     if strict and (not right or len(found.choices) < 2 or not all(found.choices)):
         raise UserError(
             f"For {row.place}, the template '{template.name}' gives the target {found.target[:80]!r} and the choices "
@@ -242,23 +256,6 @@ def _from_format(fixed: Format, row: Record, number: int) -> Example | None:
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
         raise UserError(f"{row.place} does not fit its task ({error}). Mend or remove it.") from error
     return example
-
-
-def _bare(row: Row) -> Example:
-    """A row that needs no template: `inputs`, `targets` (one or a list) and perhaps a list of `choices`."""
-    if "inputs" not in row or "targets" not in row:
-        raise UserError(
-            f"{getattr(row, 'place', 'A row')} has {', '.join(row)}, not inputs and targets. Say how to prompt with "
-            "them, as in --template '{{ question }} ||| {{ answer }}', or ask for perplexity:FILE."
-        )
-    targets = row["targets"] if isinstance(row["targets"], list) else [row["targets"]]
-    choices = row.get("choices", targets)
-    if not isinstance(choices, list) or not targets or any(x in (None, "") for x in (*choices, *targets)):
-        raise ValueError("a target or choice is empty, or `choices` is not a list")
-    choices, targets = ([str(x).strip() for x in texts] for texts in (choices, targets))
-    if not (right := tuple(n for n, choice in enumerate(choices) if choice in targets)):
-        raise ValueError("its target is not among its choices")
-    return Example(row["inputs"], tuple(choices), right)
 
 
 def _documents(path: str, text_field: str | None, settings: Settings) -> Task:

@@ -45,7 +45,7 @@ class Template:
         """None if the template does not apply to the row. `seed`, such as the row's number, fixes its random picks."""
         try:
             choices = self._parts(self.answer_choices, row, seed) if self.answer_choices else []
-            parts = self._parts(self.jinja, row, seed, answer_choices=choices)
+            parts = self._parts(self.jinja, row, seed, answer_choices=_Choices(choices))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"Line {error.lineno} of the template '{self.name}' is not Jinja: {error}") from error
         except Exception as error:  # A template is a program, and may raise anything.
@@ -95,6 +95,18 @@ class _Sandbox(jinja2.sandbox.SandboxedEnvironment):
             raise ValueError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """A table holds a label as "1" or "1.0", and it must pick the same choice as JSON's 1."""
+        if isinstance(obj, list) and (whole := re.fullmatch(r"\s*(-?\d+)(\.0*)?\s*", str(argument))):
+            argument = int(whole[1])
+        if isinstance(obj, _Choices) and not (isinstance(argument, int) and 0 <= argument < len(obj)):
+            raise ValueError(f"the label {argument!r} is not the number of a choice, from 0 to {len(obj) - 1}")
+        return super().getitem(obj, argument)
+
+
+class _Choices(list[str]):
+    """Many sets label a row that has no answer with -1, which must not pick the last choice."""
+
 
 @jinja2.pass_context
 def _choice(context: jinja2.runtime.Context, items: Sequence[Any]) -> Any:
@@ -133,6 +145,11 @@ class _Loader(yaml.BaseLoader):
         self.depth -= 1
         return node
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
+            raise yaml.YAMLError(f"the entries from line {node.start_mark.line + 1} on use a name twice")
+        return mapping
+
 
 def read_templates(path: str | Path) -> list[Template]:
     """Those of a YAML file in promptsource's form, by name, or the one that any other file holds."""
@@ -156,7 +173,7 @@ def _parse(text: str, path: Path) -> tuple[Template, ...]:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise UserError(
             f"Cannot read templates from {path}: {cause}. Write `templates:`, and beneath it each name with its "
-            "`jinja:` and, if it has choices, `answer_choices:`."
+            "`jinja:` and, if it has choices, `answer_choices:`, and put quotes round text that starts with a brace."
         ) from error
     return tuple(templates[name] for name in sorted(templates))
 
@@ -165,7 +182,7 @@ def _template(key: str, entry: dict[str, Any]) -> Template:
     name, jinja, choices = entry.get("name", key), entry["jinja"], entry.get("answer_choices", "")
     choices = "|||".join(choices) if isinstance(choices, list) else choices
     if not all(isinstance(text, str) for text in (name, jinja, choices)):
-        raise ValueError(f"a field of '{key}' is not text (put quotes round one that starts with a brace)")
+        raise ValueError(f"a field of '{key}' is not text")
     original = entry.get("metadata", {}).get("original_task", "true").lower() == "true"
     return Template(name, jinja, None if choices in ("", "null", "~") else choices, original)
 
