@@ -53,7 +53,7 @@ def beam_search(module: Transformer, params: Params, rows: Rows, search: Search)
         scores, alive = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), beams)
         done = state.done | _settled(search, scores[:, 0], best[:, -1], written, rows.most)
         cache = pick(cache, jnp.take_along_axis(parent, alive, axis=1))
-        return _State(written, scores, *pick((tokens, tail), alive), cache, finished, done)
+        return _State(written, scores, pick(tokens, alive), pick(tail, alive), cache, finished, done)
 
     none = jnp.full((count, beams), -jnp.inf, jnp.float32)
     nothing = Found(jnp.full((count, beams, rows.tokens.shape[1] - rows.first), -1), none)

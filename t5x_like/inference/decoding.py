@@ -4,6 +4,7 @@ A row's slots hold padding, its context and then its new tokens, so every row wr
 One mask serves the whole loop, since a slot that is not yet written ranks above every horizon.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Search:
 class Rows:
     """A batch to extend."""
 
-    first: int = _static()  # The slot of the first new token.
+    first: int = flax.struct.field(pytree_node=False)  # The slot of the first new token.
     tokens: Array  # int32[rows, slots]; -1 where there is none.
     visibility: Visibility  # [rows, slots]
     source: Stream | None  # Read by an encoder-decoder's encoder.
@@ -74,7 +75,7 @@ class Decoder:
         # Beams share their row's encoder keys and values, which no step changes.
         self._fixed = {"memory_cache": cache.pop("memory_cache", {})}
         self.logits, self.cache, self.rows = jax.tree.map(
-            lambda x: jnp.repeat(x, search.beams, axis=0), (logits, cache, rows.replace(source=None))
+            lambda x: jnp.repeat(x, search.beams, axis=0), (logits, cache, dataclasses.replace(rows, source=None))
         )
 
     def step(self, cache: Any, tokens: jax.Array, written: jax.Array) -> tuple[jax.Array, Any]:

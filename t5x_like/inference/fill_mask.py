@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from t5x_like import masks
@@ -80,7 +81,7 @@ def _fill_in_place(model: Model, ids: list[int], top: int) -> list[list[Candidat
     else:
         ids = [vocabulary.cls, *ids, vocabulary.sep]
     model.check_window(len(ids), "The text")
-    places = np.flatnonzero(np.equal(ids, vocabulary.mask))
+    places = [place for place, token in enumerate(ids) if token == vocabulary.mask]
 
     def padded(row: np.ndarray | list[int]) -> np.ndarray:
         return np.tile(np.pad(row, (0, bucket(len(row)) - len(row))).astype(np.int32), (batch_shards(model.mesh), 1))
@@ -94,7 +95,7 @@ def _fill_in_place(model: Model, ids: list[int], top: int) -> list[list[Candidat
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _best(module: Transformer, top: int, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    return jax.lax.top_k(jax.nn.log_softmax(module.apply({"params": params}, batch)), top)
+    return jax.lax.top_k(jax.nn.log_softmax(jnp.asarray(module.apply({"params": params}, batch))), top)
 
 
 def _fill_by_rewriting(model: Model, inputs: list[int], ids: list[int], top: int) -> list[list[Candidate]]:

@@ -113,7 +113,8 @@ def _check(asked: dict[str, Any]) -> None:
             raise unknown("generation option", name, Options.__annotations__)
         if bounds := _WHOLE_NUMBERS.get(name) or _REAL_NUMBERS.get(name):
             (least, most), whole = bounds, name in _WHOLE_NUMBERS
-            if not (isinstance(value, numbers.Integral if whole else numbers.Real) and least <= value <= most):
+            is_number = isinstance(value, numbers.Integral if whole else numbers.Real)
+            if not (is_number and least <= value <= most):
                 allowed = f"from {least} to {most:,}" if most < math.inf else f"of at least {least}"
                 raise UserError(f"{name} is {value!r}. It must be a {'whole ' * whole}number {allowed}.")
     if (least := asked.get("min_new_tokens", 0)) > (most := asked.get("max_new_tokens", least)):
@@ -143,7 +144,8 @@ def _method(asked: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _request(model: Model, inputs: Sequence[int], name: str, asked: dict[str, Any], own: dict[str, Any]) -> Request:
-    if not len(inputs) or not 0 <= min(inputs) <= max(inputs) < model.module.config.vocab_size:
+    config = model.module.config
+    if not len(inputs) or not 0 <= min(inputs) <= max(inputs) < (config.vocab_size or 0):
         raise UserError(f"{name} is empty or has a token that the model lacks. Use the model's own tokenizer.")
     model.check_window(len(inputs), name)
     read = len(context(model, inputs))  # transformers' min_length and max_length count these tokens too.
@@ -154,7 +156,7 @@ def _request(model: Model, inputs: Sequence[int], name: str, asked: dict[str, An
             raise UserError(
                 f"{name} takes {read:,} tokens, and the model's own max_length is {read + most:,}. Set max_new_tokens."
             )
-        room = (model.module.config.max_positions or math.inf) - read
+        room = config.max_positions - read if config.max_positions else most
         most = max(min(most, room), asked.get("min_new_tokens", 0), 1)
     if model.module.architecture == "encoder_decoder":
         model.check_window(read + most, f"An output of {most:,} new tokens, with its start token,")

@@ -46,7 +46,7 @@ def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dt
         module, tokenizer = describe(name)
         like = {"params": sharded_params(module, mesh)}
         params = checkpoints.restore(run, checkpoints.pick_step(run, step), like)["params"]
-        return Model.trained_here(prepared(module), params, tokenizer, mesh)
+        return Model.trained_here(prepared(module), params, tokenizer, mesh, run.read("run").get("inputs_end"))
     if step is not None:
         raise UserError(f"A step picks one of a run's checkpoints, and {name} is not a run folder. Leave the step out.")
     found = importing.import_model(name)

@@ -22,11 +22,18 @@ class Model:
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # Decoding settings that came with it.
 
     @classmethod
-    def trained_here(cls, module: Transformer, params: Params, tokenizer: Tokenizer, mesh: Mesh) -> "Model":
-        """A model that reads its inputs the way our layouts present them."""
+    def trained_here(
+        cls, module: Transformer, params: Params, tokenizer: Tokenizer, mesh: Mesh, inputs_end: bool | None = None
+    ) -> "Model":
+        """A model that reads its inputs the way our layouts present them.
+
+        `inputs_end` says whether its data's inputs closed with the end token. It is None for plain text.
+        """
         vocabulary, (before, after) = tokenizer.vocabulary, tokenizer.frame
+        if inputs_end is not None:
+            before, after = (), (vocabulary.eos,) * inputs_end
         if module.architecture in ("causal_decoder", "noncausal_decoder"):
-            before, after = (vocabulary.start,), ()
+            before, after = (vocabulary.start,), after if inputs_end else ()
         elif module.architecture == "encoder" and vocabulary.cls is not None and vocabulary.sep is not None:
             before, after = (vocabulary.cls,), (vocabulary.sep,)
         return cls(module, params, tokenizer, mesh, (before, after), vocabulary.start)

@@ -48,7 +48,7 @@ class Family:
         if (activation := str(theirs.get(key, default))) not in self.activations:
             raise unsupported(key, activation)
         rates = {site: theirs.get(key) or 0.0 for key, sites in self.dropouts.items() for site in sites}
-        options = {
+        options: Json = {
             "activation": self.activations[activation],
             "dropout": float(max(rates.values())),
             "dropout_sites": tuple(site for site, rate in rates.items() if rate or not any(rates.values())),

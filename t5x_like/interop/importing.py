@@ -112,7 +112,7 @@ def _read_params(model: str, family: Family, theirs: Json, module: Transformer, 
         heads = sorted({name.rsplit(".", 1)[0] for name in left})
         log.warning(f"{model} has layers for other tasks, which are not imported: {', '.join(heads)}.")
 
-    params = {}
+    params: dict[str, np.ndarray] = {}
     with progress("Reading weights", len(tensors)) as advance:
         for name, tensor in tensors.items():
             first, *copies = sources[name]

@@ -1,6 +1,7 @@
 """Writes a tokenizer as the files that transformers' AutoTokenizer loads."""
 
 import json
+import string
 from pathlib import Path
 
 import tokenizers
@@ -33,9 +34,7 @@ def write_tokenizer(model: Pretrained, folder: Path) -> None:
         **({"model_max_length": window} if (window := model.module.config.max_positions) else {}),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    ours.save(
-        folder / "tokenizer"
-    )  # The original too, so that the folder still fits the stores that were made with it.
+    ours.save(folder / "tokenizer")  # The original too, so that the folder still fits the stores made with it.
 
 
 def _framing(tokenizer: tokenizers.Tokenizer, model: Pretrained) -> processors.PostProcessor:
@@ -61,9 +60,9 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     }
     unknown = next(token for token, piece in enumerate(proto.pieces) if piece.type == _Piece.UNKNOWN)
 
+    model: models.Model
     if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:
-        never = 100 * min(scores.values())  # The text "<0x41>" or "<unk>" must not find the piece of that name.
-        model = models.Unigram([(name, scores.get(name, never)) for name in names], unknown, byte_fallback)
+        model = _unigram(names, scores, unknown, byte_fallback)
     elif proto.trainer_spec.model_type == TrainerSpec.BPE:
         halves = (
             (name[:i], name[i:]) for name in sorted(scores, key=lambda n: -scores[n]) for i in range(1, len(name))
@@ -75,7 +74,9 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> tokenizers.Tokenizer:
         raise UserError("Only unigram and BPE SentencePiece models can be written as a tokenizer.json.")
 
     theirs = tokenizers.Tokenizer(model)
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip(left=False, right=True)]
     if spec.add_dummy_prefix and spec.remove_extra_whitespaces:
@@ -89,3 +90,14 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     symbols = [name for name, piece in zip(names, proto.pieces, strict=True) if piece.type == _Piece.USER_DEFINED]
     theirs.add_tokens([AddedToken(name, normalized=False) for name in symbols if name not in specials.values()])
     return theirs
+
+
+def _unigram(names: list[str], scores: dict[str, float], unknown: int, byte_fallback: bool) -> models.Unigram:
+    """The text "<0x41>" or "<unk>" must not find the piece of that name, so such pieces get a hopeless score.
+
+    A character with no piece scores lower still. So one that occurs in those names becomes the name of its own byte.
+    """
+    lowest = min(scores.values())
+    spelt = {f"<0x{ord(letter):02X}>": letter for letter in {*string.hexdigits, *"<x>unk"} - {*names}}
+    pieces = [(spelt[name], lowest) if name in spelt else (name, scores.get(name, 100 * lowest)) for name in names]
+    return models.Unigram(pieces, unknown, byte_fallback)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from t5x_like.batch import Batch
 from t5x_like.kernels.loss import cross_entropy
 from t5x_like.models.config import ModelConfig
-from t5x_like.models.initialisers import initialiser
+from t5x_like.models.initialisers import initialiser, on_axes
 from t5x_like.models.layers import ACTIVATIONS, dense, norm
 
 
@@ -26,7 +26,7 @@ class Output(nn.Module):
             kernel = embedding.T
             x = x * c.width**-0.5 if c.scale_tied_logits else x
         else:
-            init = nn.with_logical_partitioning(initialiser(c, "logits"), ("embed", "vocab"))
+            init = on_axes(initialiser(c, "logits"), ("embed", "vocab"))
             kernel = self.param("kernel", init, (c.width, c.vocab_size))
         logits = jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=jnp.float32)
         if c.output_bias:

@@ -1,6 +1,7 @@
 """How each family starts its weights."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import flax.linen as nn
 from jax.nn.initializers import Initializer
@@ -8,6 +9,11 @@ from jax.nn.initializers import Initializer
 from t5x_like.models.config import ModelConfig
 
 Role = Literal["embedding", "query", "attention", "attention_out", "mlp", "mlp_out", "logits"]
+
+
+def on_axes(init: Initializer, axes: tuple[str | None, ...]) -> Callable[..., Any]:
+    """Names a parameter's logical axes. Flax keeps the names in a box, and hands the module the bare array."""
+    return nn.with_logical_partitioning(init, axes)
 
 
 def initialiser(config: ModelConfig, role: Role) -> Initializer:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from t5x_like.models.config import DropoutSite, ModelConfig
-from t5x_like.models.initialisers import Role, initialiser
+from t5x_like.models.initialisers import Role, initialiser, on_axes
 
 _gelu_tanh = functools.partial(nn.gelu, approximate=True)
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": nn.relu,
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_tanh": _gelu_tanh,
@@ -26,7 +26,7 @@ def dense(config: ModelConfig, features: int, axes: tuple[str | None, str | None
         features,
         use_bias=config.biases,
         dtype=config.compute_dtype,
-        kernel_init=nn.with_logical_partitioning(initialiser(config, role), axes),
+        kernel_init=on_axes(initialiser(config, role), axes),
         name=name,
     )
 

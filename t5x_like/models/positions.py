@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_like.models.config import ModelConfig
+from t5x_like.models.initialisers import on_axes
 
 
 def relative_bucket(distance: np.ndarray, buckets: int, max_distance: int, bidirectional: bool) -> np.ndarray:
@@ -26,7 +27,7 @@ class RelativeBias(nn.Module):
     @nn.compact
     def __call__(self) -> jax.Array:
         c = self.config
-        init = nn.with_logical_partitioning(nn.initializers.variance_scaling(1.0, "fan_avg", "uniform"), (None, None))
+        init = on_axes(nn.initializers.variance_scaling(1.0, "fan_avg", "uniform"), (None, None))
         table = self.param("embedding", init, (c.relative_buckets, c.heads))
         distance = np.arange(-c.relative_max_distance, c.relative_max_distance + 1)
         return table[relative_bucket(distance, c.relative_buckets, c.relative_max_distance, self.bidirectional)].T

@@ -12,7 +12,7 @@ from t5x_like.batch import Stream
 from t5x_like.masks import Visibility
 from t5x_like.models.attention import Attention, Memory, Slots
 from t5x_like.models.config import ModelConfig
-from t5x_like.models.initialisers import initialiser
+from t5x_like.models.initialisers import initialiser, on_axes
 from t5x_like.models.layers import FeedForward, between_layers, dropout, look_up, norm
 from t5x_like.models.positions import RelativeBias, alibi_bias, sinusoids
 
@@ -79,7 +79,7 @@ class Stack(nn.Module):
 
     def _add_positions(self, x: jax.Array, stream: Stream) -> jax.Array:
         c, position = self.config, stream.visibility.position
-        init = nn.with_logical_partitioning(initialiser(c, "embedding"), (None, "embed"))
+        init = on_axes(initialiser(c, "embedding"), (None, "embed"))
         if c.positions == "learned":
             x += look_up(self.param("positions", init, (c.max_positions, c.width)), position)
         elif c.positions == "sinusoidal":

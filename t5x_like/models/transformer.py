@@ -15,7 +15,7 @@ from t5x_like.batch import Architecture, Batch, Stream
 from t5x_like.models.attention import Memory, Slots
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.heads import Output
-from t5x_like.models.initialisers import initialiser
+from t5x_like.models.initialisers import initialiser, on_axes
 from t5x_like.models.layers import look_up
 from t5x_like.models.stack import Stack
 
@@ -28,7 +28,7 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         c = self.config
-        init = nn.with_logical_partitioning(initialiser(c, "embedding"), ("vocab", "embed"))
+        init = on_axes(initialiser(c, "embedding"), ("vocab", "embed"))
         self.embedding = self.param("embedding", init, (c.vocab_size, c.width))
         # Flax creates a module's parameters when it is first called, so an unused stack has none.
         encoder_layers = c.encoder_layers if self.architecture == "encoder_decoder" else None

@@ -78,4 +78,6 @@ def our_logits(model, rows):
 
 def assert_close(ours, theirs, tolerance=1e-4):
     assert ours.shape == theirs.shape
-    assert abs(ours - theirs).max() <= tolerance * abs(theirs).max()
+    error = abs(ours - theirs).max() / abs(theirs).max()
+    assert error <= tolerance
+    return error

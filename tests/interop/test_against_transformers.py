@@ -71,7 +71,7 @@ def test_a_public_checkpoint_matches_and_goes_back(transformers, name, tmp_path)
     assert describe(name)[0] == model.module
     rows = packed_rows(30_000, long=140)  # Past the last relative bucket.
     expected = their_logits(open_theirs(transformers, folder, model.module, whole=False), model.module, rows).detach()
-    assert_close(our_logits(model, rows), expected.numpy())
+    print(f"{name}: error {assert_close(our_logits(model, rows), expected.numpy()):.1e}")
 
     export_model(model, tmp_path)
     back = their_logits(open_theirs(transformers, tmp_path, model.module), model.module, rows).detach()

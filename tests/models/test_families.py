@@ -95,5 +95,5 @@ def test_the_2017_recipe_peaks_where_its_formula_does():
 
 
 def test_an_unknown_size_suggests_a_known_one():
-    with pytest.raises(UserError, match="Unknown size 'XL'. Did you mean 'xl'"):
+    with pytest.raises(UserError, match=r"Unknown size 'XL'\. Did you mean 'xl'"):
         load_config("gpt2:XL")

@@ -172,7 +172,7 @@ def test_the_two_gelus_differ_in_the_fourth_place():
 def test_alibi_slopes_are_the_papers_for_any_number_of_heads():
     eight = [2.0**-power for power in range(1, 9)]
     np.testing.assert_allclose(alibi_bias(8, reach=2), -np.outer(eight, [2, 1, 0, 1, 2]))
-    np.testing.assert_allclose(-alibi_bias(12, reach=1)[:, 0], eight + [2**-0.5, 2**-1.5, 2**-2.5, 2**-3.5], rtol=1e-6)
+    np.testing.assert_allclose(-alibi_bias(12, reach=1)[:, 0], [*eight, 2**-0.5, 2**-1.5, 2**-2.5, 2**-3.5], rtol=1e-6)
 
 
 def test_sinusoids_follow_the_papers_formula():
