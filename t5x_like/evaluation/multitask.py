@@ -57,12 +57,15 @@ class _Set:
         return mixing_rate(len(self.kept["train"]), len(self.templates))
 
     def pairs(self, split: str) -> Iterator[tuple[str, str]]:
-        rows = sources.read_rows(self.name, split, self.data)
+        rows, unused = sources.read_rows(self.name, split, self.data, self.templates[0].first_field), 0
         with progress(f"Rendering {self.name}, {split}", len(self.kept[split])) as advance:
             for number in self.kept[split]:
                 rendered = (template.render(rows[number], number) for template in self.templates)
-                yield from ((found.inputs, found.target) for found in rendered if found)
+                yield from (pairs := [(found.inputs, found.target) for found in rendered if found])
+                unused += not pairs
                 advance()
+        if unused:
+            log.warning(f"Rows of {self.name}, {split}, for which no prompt gives inputs and a target: {unused:,}.")
 
     def batches(self, split: str) -> Iterator[list[tuple[str, str]]]:
         pairs = self.pairs(split)
@@ -170,7 +173,7 @@ def _choose(
         except sources.MissingSet as error:
             lacking.append(str(error))
     if not found:
-        cause = min(lacking, key=lambda cause: "templates" not in cause, default="")
+        cause = min(lacking, key=lambda cause: "no templates" not in cause, default="")
         raise UserError(f"No set of T0's mixture can be loaded from {data or 'the hub'}. Name yours in --sets. {cause}")
     if left_out:
         log.info(f"Left out of T0's mixture, because they are held out for scoring: {', '.join(left_out)}.")
@@ -207,12 +210,21 @@ def _scored(held_out: Names, data: sources.Data) -> dict[str, str]:
 def _load(name: str, data: sources.Data, limit: int | None, prompts: str | Path | None) -> _Set:
     if ":" not in name and name not in (known := sources.known_sets(data)):
         raise unknown("set", name, known)
-    templates = load_templates(name, data, prompts)
-    splits = {"train": sources.read_rows(name, "train", data)}
+    try:
+        templates = load_templates(name, data, prompts)
+    except sources.MissingSet:
+        first = sources.read_rows(name, "train", data, "inputs")[:1]
+        if not any("inputs" in row and "targets" in row for row in first):
+            raise sources.MissingSet(
+                f"{name} has no templates. Put a templates.yaml in its folder, give promptsource's `templates` "
+                "folder with --prompts, or give its rows the fields inputs and targets."
+            ) from None
+        templates = [Template("as it is", "{{ inputs }} ||| {{ targets }}")]
+    splits = {"train": sources.read_rows(name, "train", data, templates[0].first_field)}
     if not splits["train"]:
         raise UserError(f"The train split of {name} has no rows. Give one that has, or leave the set out.")
     try:
-        splits["validation"] = sources.read_rows(name, "validation", data)
+        splits["validation"] = sources.read_rows(name, "validation", data, templates[0].first_field)
     except sources.MissingSet:
         log.info(f"{name} has no validation split, so it has no part in the held-out loss.")
     limits = {"train": limit, "validation": min(limit or VALIDATION_ROWS, VALIDATION_ROWS)}
