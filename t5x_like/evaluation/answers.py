@@ -4,6 +4,7 @@ import collections
 import decimal
 import re
 import string
+import unicodedata
 
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"  # The dash of 5-3 is no sign.
 _STATED = re.compile(rf"(?:answer is|answer:|####)[\s:*]*({_NUMBER})", re.IGNORECASE)
@@ -12,7 +13,7 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 def _words(text: str) -> list[str]:
     """SQuAD's normal form, without case, punctuation or articles. An answer such as "A" is kept as it is."""
-    bare = text.lower().translate(_NO_PUNCTUATION)
+    bare = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION)
     return re.sub(r"\b(?:an?|the)\b", " ", bare).split() or bare.split() or text.split()
 
 

@@ -26,6 +26,7 @@ from t5x_like.runtime.run_folder import RunFolder
 
 _NOTES = {
     "skipped": "rows that no prompt applies to, and that are left out",
+    "unanswerable": "prompts whose choices lack the target, and that are left out",
     "fewer_shots": "prompts that lose whole shots to fit max_length",
     "truncated": "prompts that lose their first tokens to fit max_length",
     "unfinished": "outputs that reach max_new_tokens",

@@ -1,7 +1,9 @@
 """The rows of a set, by name: from a folder, the Hugging Face hub or TensorFlow Datasets."""
 
+import contextlib
 import dataclasses
 import fnmatch
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -183,7 +185,8 @@ def _tfds_rows(name: str, source: Source, split: str) -> Iterator[Record]:
     try:
         builder = tfds.builder(source.tfds)
         if not builder.is_prepared():
-            builder.download_and_prepare()
+            with contextlib.redirect_stdout(sys.stderr):  # It prints its progress.
+                builder.download_and_prepare()
     except Exception as error:  # A builder is code, which may raise anything.
         cause = str(error).strip().partition("\n")[0][:200]
         raise UserError(f"TFDS cannot provide {source.tfds} ({cause}). Check the name and the network.") from error

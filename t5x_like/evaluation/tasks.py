@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from t5x_like.data import documents
-from t5x_like.data.readers import Record, read_records
+from t5x_like.data.readers import Record, named_format, read_records
 from t5x_like.errors import UserError, unknown
 from t5x_like.evaluation import formats, sources
 from t5x_like.evaluation.formats import Example, Format, Kind
@@ -143,6 +143,8 @@ class _Rows:
         """By number."""
         file = self.file
         rows = list(read_records(file, expect)) if file else sources.read_rows(self.name, split, self.data, expect)
+        if file and named_format(file) in ("csv", "tsv"):  # As in `a, b`, where the space is no part of the text.
+            rows = [Record({key: cell.strip() for key, cell in row.items()}, row.place) for row in rows]
         if not rows:
             raise UserError(f"{self.file or f'The {split} split of {self.name}'} has no rows. Give one that has.")
         if self.name in sources.SETS and any(rows[0].get(key) in (-1, "") for key in ("label", "answer")):
@@ -168,6 +170,8 @@ def _render(source: _Rows, style: str, templates: tuple[Template, ...], own: boo
         kind: Kind = "choice" if templates[0].answer_choices else "answer"
         strict = own or name not in sources.SETS
         prompts = {one.name: functools.partial(_from_template, one, strict) for one in templates}
+        if strict and (blank := [rows[n] for n in chosen if any(one.meets_blank(rows[n]) for one in templates)]):
+            log.warning(f"Rows with an empty field that the template uses: {len(blank):,}, from {blank[0].place}.")
     else:
         ranks = "choices" in next(iter(rows.values()))
         fixed = fixed or Format(functools.partial(formats.bare, ranks), "choice" if ranks else "answer")
@@ -181,17 +185,20 @@ def _render(source: _Rows, style: str, templates: tuple[Template, ...], own: boo
             pool = source.read("train", expect, fixed and fixed.unique)
         except sources.MissingSet:
             log.warning(f"{name} has no train split, so each example's shots are other rows of {split}.")
-    examples = {}
+    examples, unanswerable = {}, 0
     with progress(f"Rendering {name}", len(prompts)) as advance:
         for key, prompt in prompts.items():
-            if found := list(_examples(prompt, {n: rows[n] for n in chosen}, pool, settings, name)):
-                examples[key] = found
+            found = list(_examples(prompt, {n: rows[n] for n in chosen}, pool, settings, name))
+            if kept := [example for example in found if example.right]:
+                examples[key] = kept
+            unanswerable += len(found) - len(kept)
             advance()
     if not examples:
         raise UserError(f"No prompt of {name} gives both inputs and a target for any row. Check the template.")
     used = {example.id for found in examples.values() for example in found}
     counts = {
         "skipped": len(chosen) - len(used),
+        "unanswerable": unanswerable,
         "shots_from_own_split": len(used) * (pool is rows and settings.shots > 0),
     }
     # promptsource's prompts are scored T0's way, under whichever name they are asked for.
@@ -221,12 +228,15 @@ def _examples(
     @functools.cache
     def shot(place: int) -> str | None:
         example = prompt(pool[numbers[place]], numbers[place])
-        return example and example.solved + "\n\n"
+        return example.solved + "\n\n" if example and example.right else None
 
     for number, row in rows.items():
         if (example := prompt(row, number)) is None:
             continue
-        drawn = map(shot, _shuffled(len(numbers), f"shots/{settings.seed}/{number}")) if settings.shots else ()
+        if not (settings.shots and example.right):
+            yield example._replace(id=number)
+            continue
+        drawn = map(shot, _shuffled(len(numbers), f"shots/{settings.seed}/{number}"))
         itself = example.solved + "\n\n"
         shots = list(itertools.islice((text for text in drawn if text and text != itself), settings.shots))
         if len(shots) < settings.shots:
@@ -246,7 +256,7 @@ def _from_template(template: Template, strict: bool, row: Record, number: int) -
             f"{[choice[:80] for choice in found.choices[:10]]}. Give two or more, parted by |||, none empty and the "
             "target among them."
         )
-    return Example(found.inputs, found.choices, right) if right else None
+    return Example(found.inputs, found.choices, right)  # Some of promptsource's can lack the target.
 
 
 def _from_format(fixed: Format, row: Record, number: int) -> Example | None:

@@ -64,6 +64,10 @@ class Template:
         found = re.search(r"\{\{-?\s*(?!row\b|answer_choices\b)(\w+)", self.jinja)
         return found and found[1]
 
+    def meets_blank(self, row: Mapping[str, Any]) -> bool:
+        """Whether a field that it prints is empty in this row."""
+        return any(_field(row, name) == "" for name in re.findall(r"\{\{-?\s*(\w+)", self.jinja))
+
     def _parts(self, source: str, row: Mapping[str, Any], seed: int | str, **given: Any) -> list[str]:
         template, names = _compile(source)
         found = {name: _field(row, name) for name in names}
@@ -165,7 +169,7 @@ def read_templates(path: str | Path) -> list[Template]:
 @functools.lru_cache(maxsize=256)
 def _parse(text: str, path: Path) -> tuple[Template, ...]:
     try:
-        entries = yaml.load(text, _Loader)["templates"].items()
+        entries = (yaml.load(text, _Loader) or {})["templates"].items()
         templates = {(template := _template(key, entry)).name: template for key, entry in entries}
         if not 0 < len(templates) == len(entries):
             raise ValueError("it has no template, or two of one name")

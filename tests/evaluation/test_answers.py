@@ -10,6 +10,7 @@ from t5x_like.evaluation.answers import exact_match, f1, final_number
     [
         ("The  Beatles!", "beatles", True),
         ("U.S.A.", "USA", True),
+        ("Caf\u00e9", "cafe\u0301", True),
         ("Paris, France", "Paris", False),
         ("Theatre", "atre", False),
         ("A", "a", True),

@@ -139,13 +139,13 @@ def tfds(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
     return tfds
 
 
 @pytest.mark.slow
-def test_tfds_prepares_a_set_and_its_rows_get_the_hubs_fields(tfds, tmp_path, monkeypatch):
+def test_tfds_prepares_a_set_and_its_rows_get_the_hubs_fields(tfds, tmp_path, monkeypatch, capsys):
     """TFDS's own ANLI builder runs, on an archive that stands in for its download."""
     rows = [{"uid": f"u{n}", "context": f"Café {n}.", "hypothesis": "So.", "label": x} for n, x in enumerate("enc")]
     for split in ("train", "dev", "test"):
@@ -153,6 +153,7 @@ def test_tfds_prepares_a_set_and_its_rows_get_the_hubs_fields(tfds, tmp_path, mo
     monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", lambda *_: str(tmp_path / "archive"))
     found = sorted((row["premise"], row["label"]) for row in read_rows("anli_r1", data="tfds"))
     assert found == [("Café 0.", 0), ("Café 1.", 1), ("Café 2.", 2)]
+    assert capsys.readouterr().out == ""
     assert read_rows("tfds:anli/r1", "train") == [{"uid": "u0", "context": "Café 0.", "hypothesis": "So.", "label": 0}]
     with pytest.raises(MissingSet, match="has no split dev"):
         read_rows("anli_r1", "dev", "tfds")

@@ -159,6 +159,13 @@ def test_finished_rows_need_no_template(tmp_path):
     assert (task.kind, task.prompts["fixed"][0][:3]) == ("answer", ("2+2", ("4", "four"), (0, 1)))
 
 
+def test_spaces_round_a_cell_are_dropped_and_empty_cells_are_reported(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("answer, question\nyes, Wet \nno, \n, Dry\n")
+    task = load_task(str(tmp_path / "a.csv"), Library(template="Q: {{ question }}? ||| {{ answer }}"), Settings())
+    assert ([e.solved for e in task.prompts["template"]], task.counts["skipped"]) == (["Q: Wet? yes", "Q: ? no"], 1)
+    assert f"empty field that the template uses: 2, from {tmp_path / 'a.csv'}, line 3." in caplog.text
+
+
 def test_letter_case_counts_where_it_tells_choices_apart():
     assert formats.matching(["Polish", "polish"], ["polish"]) == (1,)
     assert formats.matching(["Polish", "polish"], ["POLISH"]) == ()
@@ -186,6 +193,15 @@ def test_a_target_that_is_no_choice_is_refused(tmp_path):
     file = write_rows(tmp_path / "a.jsonl", [{"q": "Wet?", "a": "maybe"}])
     with pytest.raises(UserError, match=r"line 1.*'maybe' and the choices \['no', 'yes'\]"):
         examples(file, Library(template="{{ q }} ||| {{ a }}", choices=NO_YES))
+
+
+def test_a_published_template_that_lacks_the_target_loses_that_row_and_says_so(tmp_path):
+    write_sets(tmp_path, ag_news=[{"q": f"{n}?", "a": a} for n, a in enumerate(["no", "maybe", "yes"])])
+    template = {"jinja": "{{ q }} ||| {{ a }}", "answer_choices": NO_YES}
+    (tmp_path / "ag_news/templates.yaml").write_text(json.dumps({"templates": {"a": template}}))
+    task = load_task("ag_news", Library(tmp_path), Settings(shots=1))
+    assert [(e.id, e.shots) for e in task.prompts["a"]] == [(0, ("2? yes\n\n",)), (2, ("0? no\n\n",))]
+    assert task.counts["unanswerable"] == 1
 
 
 def test_templates_beside_a_file_are_used_and_edits_are_seen(tmp_path, caplog):

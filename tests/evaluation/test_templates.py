@@ -92,7 +92,7 @@ def test_promptsource_files_and_plain_ones_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "Cannot read templates"),
+        ("", "lacks 'templates'"),
         ("prompts: {}", "lacks 'templates'"),
         ("templates: {}", "no template"),
         ("templates:\n  a:\n    text: b", "lacks 'jinja'"),
