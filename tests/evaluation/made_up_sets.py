@@ -11,8 +11,8 @@ _RACE = [
 ]
 ROWS = {
     **dict.fromkeys(("anli_r1", "anli_r2", "anli_r3", "super_glue_cb", "super_glue_rte"), _PAIR),
-    **dict.fromkeys(("arc_challenge", "arc_easy"), {"question": "What does boiling make?", **_LETTERED}),
-    **dict.fromkeys(("glue_mrpc", "glue_wnli"), {"sentence1": "It rained.", "sentence2": "Rain fell.", "label": 1}),
+    **{key: {"question": "What does boiling make?", **_LETTERED} for key in ("arc_challenge", "arc_easy")},
+    **{key: {"sentence1": "It rained.", "sentence2": "Rain fell.", "label": 1} for key in ("glue_mrpc", "glue_wnli")},
     "glue_qnli": {"question": "Who sailed?", "sentence": "Ann sailed.", "label": 0},
     "glue_qqp": {"question1": "Why sail?", "question2": "Why row?", "label": 0},
     "glue_sst2": {"sentence": "a fine film ", "label": 1},

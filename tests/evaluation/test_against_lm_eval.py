@@ -48,7 +48,7 @@ def theirs():
     return pytest.importorskip("lm_eval.models.huggingface").HFLM(GPT2, batch_size=4, dtype="float32", device="cpu")
 
 
-@pytest.mark.parametrize("name", ["piqa", "winogrande_xl", "arc_easy", "arc_challenge", "hellaswag", "lambada_openai"])
+@pytest.mark.parametrize("name", ["piqa", "winogrande_xl", "arc_easy", "arc_challenge", "lambada_openai", "hellaswag"])
 def test_gpt2_gets_the_harness_scores_for_each_example(name, ours, theirs, manager, shared_data):
     from t5x_like.evaluation.harness_tasks import local_tasks
 

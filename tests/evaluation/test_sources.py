@@ -101,7 +101,7 @@ def test_the_hub_gives_one_splits_rows_in_order_and_then_its_cache_does(hub):
 def test_any_set_of_the_hub_can_be_named(hub):
     assert read_rows("hub:ann/boats/big") == [{"text": "Ark"}]
     for name in ("hub:ann/boats/small", "hub:ann/cars", "hub:"):
-        with pytest.raises(MissingSet, match="The hub has no .*Check the names"):
+        with pytest.raises(MissingSet, match=r"The hub has no .*Check the names"):
             read_rows(name)
 
 
@@ -115,7 +115,7 @@ def test_a_suite_takes_sets_and_templates_from_the_hub(hub):
 
 def test_a_failing_hub_is_not_taken_for_missing_sets(hub):
     hub.refuses = 403
-    with pytest.raises(UserError, match="Cannot fetch facebook/anli .*--data"):
+    with pytest.raises(UserError, match=r"Cannot fetch facebook/anli .*--data"):
         load_suite("eai", Library(), Settings())
 
 
@@ -125,10 +125,10 @@ def test_a_folder_may_hold_a_split_whole_or_in_shards(tmp_path):
     for n, row in enumerate(PAIRS):
         (folder / f"validation-0000{n}-of-00003.parquet").write_bytes(parquet([row]))
     assert read_rows("anli_r1", data=tmp_path) == read_rows("anli_r1", "train", tmp_path / "tasks") == PAIRS
-    with pytest.raises(MissingSet, match="Found no test.jsonl.*It has train.jsonl, .*--split"):
+    with pytest.raises(MissingSet, match=r"Found no test.jsonl.*It has train.jsonl, .*--split"):
         read_rows("anli_r1", "test", tmp_path)
     (folder / "train.csv").touch()
-    with pytest.raises(UserError, match="has both train.csv and train.jsonl"):
+    with pytest.raises(UserError, match=r"has both train.csv and train.jsonl"):
         read_rows("anli_r1", "train", tmp_path)
     with pytest.raises(UserError, match="There is no folder"):
         read_rows("anli_r1", data=tmp_path / "gone")

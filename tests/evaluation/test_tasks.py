@@ -97,7 +97,7 @@ def test_a_suite_names_its_missing_sets_and_fails_without_any(tmp_path):
     write_rows(tmp_path / "sciq/train.jsonl", [ROWS["sciq"]])
     tasks, missing = load_suite("eai", library, Settings())
     assert (set(tasks), set(missing)) == ({"piqa", "super_glue_rte"}, set(SUITES["eai"]) - set(tasks))
-    with pytest.raises(UserError, match="No set of the suite t0 can be loaded. Found no templates for super_glue_rte"):
+    with pytest.raises(UserError, match=r"No set of the suite t0 can be loaded. Found no templates for super_glue_rte"):
         load_suite("t0", library, Settings())
 
 

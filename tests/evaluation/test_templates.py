@@ -111,8 +111,12 @@ def test_a_faulty_file_of_templates_is_refused_with_its_cause(tmp_path, text, me
 
 @pytest.mark.parametrize(
     ("home", "given"),
-    [("data/prompts/super_glue/rte", None), ("prompts/super_glue/rte", None), ("data/super_glue_rte", None)]
-    + [("elsewhere/super_glue/rte", "elsewhere")],
+    [
+        ("data/prompts/super_glue/rte", None),
+        ("prompts/super_glue/rte", None),
+        ("data/super_glue_rte", None),
+        ("elsewhere/super_glue/rte", "elsewhere"),
+    ],
 )
 def test_templates_are_found_inside_or_beside_the_data(tmp_path, home, given):
     (tmp_path / "data").mkdir()
