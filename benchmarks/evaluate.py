@@ -1,6 +1,6 @@
 """Scoring speed against lm-evaluation-harness's own Hugging Face back end, on the same requests in one run.
 
-python benchmarks/evaluate.py --data DIR --limit 1000
+python benchmarks/evaluate.py --data DIR --limit 200
 
 Both sides get the harness's requests as text, and run in float32. Loading is not timed; tokenising and our
 compilation are. The harness runs at each of --batch-sizes, and its best time counts.
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--task", default="hellaswag")
     parser.add_argument("--data", help="a folder of sets (default: the hub)")
-    parser.add_argument("--limit", type=int, default=1000, help="examples")
+    parser.add_argument("--limit", type=int, default=200, help="examples")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16], help="for the harness's back end")
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)

@@ -23,6 +23,7 @@ COMMANDS = (
     "train",
     "sweep",
     "eval",
+    "harness",
     "score",
     "generate",
     "fill-mask",

@@ -1,16 +1,19 @@
 """Any of our models as a model of lm-evaluation-harness. It needs the `harness` extra."""
 
 import collections
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from t5x_like.errors import UserError
 from t5x_like.inference.generation import Options, generate_tokens
 from t5x_like.inference.loading import load
 from t5x_like.inference.model import Model
-from t5x_like.inference.requests import context as decoder_context
 from t5x_like.inference.scoring import Request, Score, score_tokens
 from t5x_like.inference.stop_strings import cut
 from t5x_like.progress import log, progress
@@ -25,7 +28,7 @@ except ImportError as error:
     raise UserError(f"This needs lm-evaluation-harness ({error}). Run: pip install 't5x_like[harness]'") from error
 
 _MAX_LENGTH, _NEW_TOKENS = 2048, 256  # The harness's own defaults.
-_SCORED_AT_ONCE, _GENERATED_AT_ONCE = 4096, 256  # The harness's cache is written after each such part.
+_SCORED_AT_ONCE, _TEXTS_AT_ONCE = 4096, 256  # The harness's cache is written after each such part.
 _OUR_NAMES = {
     "num_beams": "beams",
     "no_repeat_ngram_size": "no_repeat_ngram",
@@ -33,6 +36,8 @@ _OUR_NAMES = {
     "min_new_tokens": "min_new_tokens",
     "seed": "seed",
 }
+
+Ids = list[list[int]]
 
 
 @register_model("t5x_like")
@@ -57,9 +62,13 @@ class HarnessModel(LM):
         device: object = None,
     ) -> None:
         super().__init__()
-        self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, step=step, mesh=mesh, dtype=dtype)
+        self.model = (
+            pretrained if isinstance(pretrained, Model) else load(pretrained, step=step, mesh=mesh, dtype=dtype)
+        )
         self.max_length = max_length or self.model.module.config.max_positions or _MAX_LENGTH
         self.model.check_window(self.max_length, "A row of max_length")
+        if self.max_length <= sum(map(len, self.model.frame)):
+            raise UserError(f"max_length is {self.max_length}, which leaves no room for text. Raise it.")
         self.truncated = 0  # Requests whose context was cut.
         self._batch_tokens, self._seed = batch_tokens, seed
         self._architecture = self.model.module.architecture
@@ -70,7 +79,8 @@ class HarnessModel(LM):
         with progress("Log-likelihoods", len(requests)) as advance:
             for start in range(0, len(requests), _SCORED_AT_ONCE):
                 pairs = [request.args for request in requests[start : start + _SCORED_AT_ONCE]]
-                for pair, score in zip(pairs, self._score(self._encode(pairs)), strict=True):
+                contexts, answers = self._encode(pairs)
+                for pair, score in zip(pairs, self._score(self._fitted_to(contexts, answers), answers), strict=True):
                     scores.append((score.logprob, score.greedy))
                     self.cache_hook.add_partial("loglikelihood", pair, scores[-1])
                 advance(len(pairs))
@@ -79,16 +89,18 @@ class HarnessModel(LM):
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         if self._architecture == "encoder":
             raise UserError("An encoder gives a document no likelihood. Choose other tasks, or a model with a decoder.")
-        documents = self.model.tokenizer.encode_batch([request.args[0] for request in requests])
-        owners, windows = [], []
-        for owner, ids in enumerate(documents):
-            found = map(make_disjoint_window, get_rolling_token_windows(ids, -1, max(self._room, 1), context_len=1))
-            for number, (before, window) in enumerate(found):
-                owners.append(owner)
-                windows.append((before if number else [], window))  # The first follows the model's own start.
         totals = [0.0] * len(requests)
-        for owner, score in zip(owners, self._score(windows), strict=True):
-            totals[owner] += score.logprob
+        with progress("Documents", len(requests)) as advance:
+            for start in range(0, len(requests), _TEXTS_AT_ONCE):
+                texts = [request.args[0] for request in requests[start : start + _TEXTS_AT_ONCE]]
+                documents = enumerate(self.model.tokenizer.encode_batch(texts), start)
+                windows = [(owner, *window) for owner, ids in documents for window in self._windows(ids)]
+                scores = self._score([context for _, context, _ in windows], [ids for _, _, ids in windows])
+                for (owner, _, _), score in zip(windows, scores, strict=True):
+                    totals[owner] += score.logprob
+                for owner, text in enumerate(texts, start):
+                    self.cache_hook.add_partial("loglikelihood_rolling", (text,), totals[owner])
+                advance(len(texts))
         return totals
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
@@ -96,22 +108,33 @@ class HarnessModel(LM):
         for index, request in enumerate(requests):
             alike[json.dumps(request.args[1], sort_keys=True)].append(index)
         texts = [""] * len(requests)
-        for settings, indices in alike.items():
-            options = _options(json.loads(settings), self._seed)
-            seed = options["seed"] or 0
-            for start in range(0, len(indices), _GENERATED_AT_ONCE):
-                part = indices[start : start + _GENERATED_AT_ONCE]
-                options["seed"] = seed + start  # Repeats of a prompt must differ, in whichever parts they fall.
-                for index, text in zip(part, self._generate([requests[i].args[0] for i in part], options), strict=True):
-                    texts[index] = text
-                    self.cache_hook.add_partial("generate_until", requests[index].args, text)
+        with progress("Prompts", len(requests)) as advance:
+            for settings, indices in alike.items():
+                options = _options(json.loads(settings), self._seed)
+                seed = options["seed"] or 0
+                for start in range(0, len(indices), _TEXTS_AT_ONCE):
+                    part = indices[start : start + _TEXTS_AT_ONCE]
+                    options["seed"] = seed + start  # Repeats of a prompt must differ, in whichever parts they fall.
+                    found = self._generate([requests[index].args[0] for index in part], options)
+                    for index, text in zip(part, found, strict=True):
+                        texts[index] = text
+                        self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                    advance(len(part))
         return texts
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to its results."""
         return {"architecture": self._architecture, "max_length": self.max_length, "truncated": self.truncated}
 
-    def _encode(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides the answers. Each weight array counts by its norm, so that none leaves its device."""
+        model = self.model
+        norms = [float(jnp.linalg.norm(leaf.astype(jnp.float32))) for leaf in jax.tree.leaves(model.params)]
+        setup = model.module.config, self._architecture, model.tokenizer.fingerprint, model.frame, model.generation
+        return hashlib.sha256(repr((norms, setup, self.max_length)).encode()).hexdigest()[:16]
+
+    def _encode(self, pairs: Sequence[tuple[str, str]]) -> tuple[Ids, Ids]:
         """The harness's rules: a space belongs to the word after it, and a decoder's text is tokenised whole."""
         encode = self.model.tokenizer.encode_batch
         contexts = [context.rstrip() for context, _ in pairs]
@@ -121,34 +144,42 @@ class HarnessModel(LM):
             wholes = encode([context + text for context, text in pairs])
             # A continuation that merges into the context's last token would be left with nothing, and always win.
             after = [whole[len(ids) :] or apart for whole, ids, apart in zip(wholes, before, after, strict=True)]
-        return list(zip(before, after, strict=True))
+        return before, after
 
-    def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[Score]:
-        # A decoder never reads its last label, and an encoder has a mask for each one.
-        beside = [
-            {"encoder_decoder": 0, "encoder": len(ids)}.get(self._architecture, len(ids) - 1) for _, ids in pairs
-        ]
+    def _windows(self, ids: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+        """The harness's contexts and targets. The first context is the model's own start."""
+        # It has an encoder-decoder write the end token too, and gives later contexts to the encoder bare.
+        paired = self._architecture == "encoder_decoder"
+        text, size = ([*ids, *self.model.frame[1]], self.max_length) if paired else (ids, self._room)
+        for number, window in enumerate(get_rolling_token_windows(text, -1, size, context_len=1)):
+            before, scored = make_disjoint_window(window)
+            yield before if paired and number else self.model.framed(before if number else []), scored
+
+    def _score(self, contexts: Ids, answers: Ids) -> list[Score]:
         sharing = collections.defaultdict(list)
-        for index, context in enumerate(self._fitted([context for context, _ in pairs], beside)):
+        for index, context in enumerate(contexts):
             sharing[tuple(context)].append(index)
-        requests = [Request(context, [pairs[i][1] for i in indices]) for context, indices in sharing.items()]
+        requests = [Request(context, [answers[i] for i in indices]) for context, indices in sharing.items()]
         found = score_tokens(self.model, requests, batch_tokens=self._batch_tokens)
         scores = {i: s for part in zip(sharing.values(), found, strict=True) for i, s in zip(*part, strict=True)}
-        return [scores[index] for index in range(len(pairs))]
+        return [scores[index] for index in range(len(answers))]
 
     def _generate(self, prompts: list[str], options: Options) -> list[str]:
         beside = 0 if self._architecture == "encoder_decoder" else options["max_new_tokens"] or 0
         inputs = self._fitted(self.model.tokenizer.encode_batch(prompts), [beside] * len(prompts))
-        decode, texts = self.model.tokenizer.decode, []
-        for ids, new in zip(inputs, generate_tokens(self.model, inputs, **options), strict=True):
-            before = decoder_context(self.model, ids)  # Decoded alone, a continuation can lose its leading space.
-            texts.append(cut(decode(before + new)[len(decode(before)) :], options["stop"] or []))
-        return texts
+        found = generate_tokens(self.model, inputs, **options)
+        return [cut(self.model.tokenizer.decode(new), options["stop"] or []) for new in found]
 
-    def _fitted(self, contexts: Sequence[list[int]], beside: Sequence[int]) -> list[list[int]]:
+    def _fitted_to(self, contexts: Ids, answers: Ids) -> Ids:
+        # A decoder never reads its last label, and an encoder has a mask for each one.
+        beside = [{"encoder_decoder": 0, "encoder": len(ids)}.get(self._architecture, len(ids) - 1) for ids in answers]
+        return self._fitted(contexts, beside)
+
+    def _fitted(self, contexts: Ids, beside: Sequence[int]) -> Ids:
         """Frames each context, cut so that `beside` more tokens fit in its row."""
-        fitted, cuts = [], 0
+        fitted, cuts, start = [], 0, list(self.model.frame[0])
         for ids, others in zip(contexts, beside, strict=True):
+            ids = ids[len(start) :] if ids[: len(start)] == start else ids  # A task may write the start token itself.
             extra = max(len(ids) + others - self._room, 0)
             if len(framed := self.model.framed(ids[extra:])) + others > self.max_length:
                 raise UserError(

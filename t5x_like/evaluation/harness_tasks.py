@@ -3,12 +3,12 @@
 import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from t5x_like.data.readers import named_format, read_records
 from t5x_like.errors import UserError, unknown
+from t5x_like.evaluation import sources
 from t5x_like.evaluation.harness import HarnessModel
 from t5x_like.inference.model import Model
 from t5x_like.progress import log
@@ -30,7 +30,8 @@ def run_harness(
 ) -> dict[str, Any]:
     """The harness's results, JSON-ready. `tasks` are its tasks, groups and tags, and those of `include_path`.
 
-    `shots` overrides each task's own number, and `limit` takes its first examples. A `cache` lets a run resume.
+    `shots` overrides each task's own number, and `limit` takes its first examples. `cache` is a folder
+    that keeps each model's answers, so that a run resumes.
     """
     import lm_eval
     from lm_eval.utils import handle_non_serializable
@@ -40,19 +41,35 @@ def run_harness(
         raise UserError("No task is named. Give some of the harness's, as in --tasks piqa,hellaswag.")
     if shots is not None and shots < 0:
         raise UserError(f"shots is {shots}. It must be at least 0.")
-    with contextlib.redirect_stdout(sys.stderr):  # The harness prints notes of its own.
+    model = model if isinstance(model, HarnessModel) else HarnessModel(model)
+    with _blamed(names), contextlib.redirect_stdout(sys.stderr):  # The harness prints notes of its own.
         manager = task_manager(names, include_path)
         loaded = names if data is None else [task for name in names for task in local_tasks(manager, name, data, shots)]
         results = lm_eval.simple_evaluate(
-            model if isinstance(model, HarnessModel) else HarnessModel(model),
+            model,
             tasks=loaded,
             task_manager=manager,
             num_fewshot=shots,
             limit=limit,
-            use_cache=cache and str(Path(cache).expanduser()),
+            use_cache=cache and str(Path(cache).expanduser() / model.fingerprint),  # Its own keys name no model.
             torch_random_seed=None,  # It would import torch.
         )
     return json.loads(json.dumps(results, default=handle_non_serializable))
+
+
+@contextlib.contextmanager
+def _blamed(names: Sequence[str]) -> Iterator[None]:
+    """A task is code and a download, so it may raise anything."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UserError(
+            f"The harness failed on {', '.join(names)} ({type(error).__name__}: {cause}). Check the task's definition "
+            "and what it needs installed. Without a network, give its rows with --data."
+        ) from error
 
 
 def results_table(results: dict[str, Any]) -> str:
@@ -91,29 +108,38 @@ def local_tasks(manager: "TaskManager", name: str, data: str | Path, shots: int 
     if name in manager.all_groups or "class" in entry.cfg:
         raise UserError(f"'{name}' is a group or loads its own rows. Name single tasks, or leave out --data.")
     config = entry.cfg
-    files = _files(name, config, Path(data).expanduser())
+    folder = _set_name(name, config, data)
     splits = {role: config.get(f"{role}_split") for role in ("test", "validation", "fewshot", "training")}
     splits["fewshot"] = (config.get("fewshot_config") or {}).get("split") or splits["fewshot"]
     needed = [splits["test"] or splits["validation"]]
     if config.get("num_fewshot") if shots is None else shots:
         needed.append(splits["fewshot"] or splits["training"] or splits["validation"] or splits["test"])
-    for split in needed:
-        if split not in files:
-            raise UserError(f"The task '{name}' needs the split '{split}', and {data} has only {', '.join(files)}.")
+    try:
+        tables = {split: sources.read_rows(folder, split, data) for split in needed}
+    except sources.MissingSet as error:
+        raise UserError(
+            f"The task '{name}' needs {' and '.join(f'{folder}/{split}.jsonl' for split in dict.fromkeys(needed))}, "
+            f"or the like, in {data}. Put the rows there, or leave out --data."
+        ) from error
+    if empty := [split for split in needed if not tables[split]]:
+        raise UserError(f"The {empty[0]} split of {folder} in {data} has no rows. Give one that has.")
 
     def rows(**_: Any) -> datasets.DatasetDict:
-        found = {split: datasets.Dataset.from_list(list(map(dict, read_records(files[split])))) for split in needed}
+        found = {split: datasets.Dataset.from_list(list(map(dict, table))) for split, table in tables.items()}
         # The harness opens every split that the task names, even those that it will not use.
         return datasets.DatasetDict(dict.fromkeys(filter(None, splits.values()), found[needed[0]].select([])) | found)
 
     return [TaskFactory().build(entry, overrides={"custom_dataset": rows}, registry=manager.task_index)]
 
 
-def _files(name: str, config: dict[str, Any], data: Path) -> dict[str, Path]:
-    """By split. A set's folder has the name of the task, or of its data set on the hub."""
+def _set_name(name: str, config: dict[str, Any], data: str | Path) -> str:
+    """A set's folder has the name of the task, or of its data set on the hub."""
     repository, subset = str(config.get("dataset_path")).rpartition("/")[2], config.get("dataset_name")
-    names = dict.fromkeys([name, f"{repository}_{subset}", subset, repository] if subset else [name, repository])
-    for folder in (root / candidate for candidate in names for root in (data, data / "tasks")):
-        if folder.is_dir():
-            return {file.name.partition(".")[0]: file for file in sorted(folder.iterdir()) if named_format(file)}
-    raise UserError(f"{data} has no folder for the task '{name}'. Name one {' or '.join(names)}, or leave out --data.")
+    names = [name, f"{repository}_{subset}", subset] if subset not in (None, "default", "main") else [name, repository]
+    if (home := sources.tasks_folder(data)) is None:
+        raise UserError(f"The harness reads the hub or a folder. Leave out --data {data}, or give a folder.")
+    if found := next((candidate for candidate in names if (home / candidate).is_dir()), None):
+        return found
+    raise UserError(
+        f"{data} has no folder for the task '{name}'. Name one {' or '.join(dict.fromkeys(names))}, or leave out --data."
+    )
