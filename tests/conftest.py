@@ -5,7 +5,8 @@ import pytest
 
 # Set before JAX or TensorFlow loads, and inherited by the commands that tests start.
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LEVEL="2", WANDB_MODE="offline")
-os.environ.update(JAX_NUM_CPU_DEVICES="8")
+os.environ.update(JAX_NUM_CPU_DEVICES="8", JAX_COMPILATION_CACHE_MAX_SIZE=str(2**30))  # A limit makes workers lock it.
+os.environ.update(JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache" / "compilations"))
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
@@ -15,6 +16,16 @@ def shared_data():
     if not SHARED.is_dir():
         pytest.skip("needs the corpus and task data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture
+def quick_compiles():
+    """For tiny models that run once or twice, where optimising the machine code costs more than it saves."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ def run(args: argparse.Namespace) -> int:
         "seqio Tasks": "available" if found["seqio_tasks"] else "need seqio and TensorFlow; stores work without",
     }
     for name, kernel in found["kernels"].items():
-        lines[name] = f"{kernel['back_end']}: {'ok' if kernel['ok'] else 'FAILED'}, error {kernel['error']:.1e}"
+        verdict = f"ok, error {kernel['error']:.1e}" if kernel["ok"] else f"FAILED: {kernel['fault']}"
+        lines[name] = f"{kernel['back_end']}: {verdict}"
     options.emit(args, found, "\n".join(f"{name:13} {text}" for name, text in lines.items()))
     return 0 if all(kernel["ok"] for kernel in found["kernels"].values()) else 1

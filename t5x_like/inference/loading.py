@@ -14,6 +14,7 @@ from t5x_like.interop import importing
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.transformer import Transformer
 from t5x_like.runtime import checkpoints
+from t5x_like.runtime.compilations import keep_compilations
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.mesh import make_mesh, sharded_params, shardings_of
 from t5x_like.runtime.run_folder import RunFolder
@@ -36,6 +37,7 @@ def describe(name: str | Path) -> tuple[Transformer, Tokenizer]:
 
 def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dtype: str | None = None) -> Model:
     """Places a model on the devices. `step` picks a run's checkpoint, and `dtype` is that of the activations."""
+    keep_compilations()
     mesh = make_mesh(mesh) if isinstance(mesh, str) else mesh
 
     def prepared(module: Transformer) -> Transformer:

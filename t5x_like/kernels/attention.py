@@ -1,10 +1,11 @@
-"""Attention that reads mask integers and a table of biases by distance."""
+"""The reference: dense attention that reads mask integers and a table of biases by distance."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from t5x_like.kernels.tiling import diagonals
 from t5x_like.masks import Visibility, attention_mask
 
 
@@ -36,16 +37,8 @@ def attention(
 
 
 def _dense_bias(table: jax.Array, queries: Visibility, keys: Visibility | None) -> jax.Array:
-    heads, reach = table.shape[0], table.shape[1] // 2
-
-    def at(distance: jax.Array) -> jax.Array:
-        return table[:, distance.clip(-reach, reach) + reach]
-
-    if keys is not None or queries.branch is not None:
-        return at((keys or queries).position[:, None, :] - queries.position[:, :, None]).swapaxes(0, 1)
-
-    # A segment's tokens are adjacent, so one matrix serves every row, and it is constant along its diagonals.
-    # Reading repeated rows at a stride one short builds it with no gather, whose gradient would be a slow scatter.
-    n = queries.position.shape[1]
-    repeated = jnp.tile(at(jnp.arange(1 - n, n + 1)), (1, n))
-    return repeated[:, : n * (2 * n - 1)].reshape(heads, n, 2 * n - 1)[None, :, :, n - 1 :]
+    if keys is None and queries.branch is None:  # A segment's tokens are adjacent, so one matrix serves every row.
+        # Without the barrier, XLA on a CPU sums the gradient over rows and diagonals in one very slow pass.
+        return jax.lax.optimization_barrier(diagonals(table, queries.position.shape[1]))[None]
+    distance, reach = (keys or queries).position[:, None, :] - queries.position[:, :, None], table.shape[1] // 2
+    return table[:, distance.clip(-reach, reach) + reach].swapaxes(0, 1)

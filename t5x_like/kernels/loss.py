@@ -1,7 +1,23 @@
 """Cross-entropy over a vocabulary."""
 
+from typing import NamedTuple
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+
+
+class Projection(NamedTuple):
+    """Logits that are yet to be computed."""
+
+    hidden: jax.Array  # [batch, outputs, width]
+    kernel: jax.Array  # [width, vocabulary]
+    bias: jax.Array | None = None
+
+    def logits(self) -> jax.Array:
+        logits = jnp.dot(self.hidden, self.kernel.astype(self.hidden.dtype), preferred_element_type=jnp.float32)
+        logits = logits if self.bias is None else logits + self.bias
+        return nn.with_logical_constraint(logits, ("batch", "length", "vocab"))
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
@@ -17,3 +33,12 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float = 0.0) 
     if smoothing:
         target = (1 - smoothing) * target + smoothing * logits.mean(axis=-1)
     return log_z - target, log_z
+
+
+def whole_loss(
+    output: Projection, labels: jax.Array, weights: jax.Array, smoothing: float, z_loss: float
+) -> tuple[jax.Array, jax.Array]:
+    """The reference. Returns the weighted sum of cross-entropy and z-loss, and the latter alone with no gradient."""
+    losses, log_z = cross_entropy(output.logits(), labels, smoothing)
+    z_part = z_loss * (log_z**2 * weights).sum()
+    return (losses * weights).sum() + z_part, jax.lax.stop_gradient(z_part)

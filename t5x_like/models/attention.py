@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_like.kernels.attention import attention
+from t5x_like.kernels.fused_attention import fused_attention
 from t5x_like.masks import Visibility
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.initialisers import Role
@@ -74,7 +75,12 @@ class Attention(nn.Module):
         if c.scale_attention:
             query *= c.head_dim**-0.5
 
-        mixed = attention(query, key, value, visibility, keys, bias, dropout(c, "attention"))
+        # Only a model that trains has a dropout key. A run settles "auto" and checks "fused" before it starts.
+        if c.attention == "fused" and self.has_rng("dropout"):
+            assert not c.dropout_at("attention")
+            mixed = fused_attention(query, key, value, visibility, keys, bias)
+        else:
+            mixed = attention(query, key, value, visibility, keys, bias, dropout(c, "attention"))
         return dense(c, c.width, ("heads", "embed"), "attention_out", "out")(
             mixed.swapaxes(1, 2).reshape(*shape[:2], -1)
         )

@@ -11,7 +11,10 @@ from t5x_like.errors import UserError, at_least
 DropoutSite = Literal["embeddings", "attention", "hidden", "residual", "output"]
 
 # Fields that say how a model runs or starts, and not what function its weights compute.
-RUN_TIME_FIELDS = ("init", "init_std", "dropout", "dropout_sites", "dropout_shared", "dtype", "remat", "scan")
+RUN_TIME_FIELDS = (
+    *("init", "init_std", "dropout", "dropout_sites", "dropout_shared"),
+    *("dtype", "remat", "scan", "attention"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,9 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # Of activations; weights are float32.
     remat: Literal["none", "dots", "full"] = "none"  # Recompute all but matrix products, or whole layers.
     scan: bool = False  # Compile one layer for all. Parameters and checkpoints are the same either way.
+    attention: Literal["auto", "fused", "reference"] = (
+        "auto"  # The back end for training. Inference uses the reference.
+    )
 
     def __post_init__(self) -> None:
         sizes = ("layers", "encoder_layers", "width", "heads", "kv_heads", "head_size", "mlp_size", "vocab_size")
@@ -89,6 +95,9 @@ class ModelConfig:
     @property
     def key_heads(self) -> int:
         return self.kv_heads or self.heads
+
+    def dropout_at(self, site: DropoutSite) -> float:
+        return self.dropout if site in self.dropout_sites else 0.0
 
     @property
     def gated(self) -> bool:

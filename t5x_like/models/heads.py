@@ -4,10 +4,10 @@ from typing import NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from t5x_like.batch import Batch
-from t5x_like.kernels.loss import cross_entropy
+from t5x_like.kernels.chunked_loss import chunked_loss
+from t5x_like.kernels.loss import Projection, whole_loss
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.initialisers import initialiser, on_axes
 from t5x_like.models.layers import ACTIVATIONS, dense, norm
@@ -17,7 +17,7 @@ class Output(nn.Module):
     config: ModelConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array, embedding: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, embedding: jax.Array) -> Projection:
         c = self.config
         if c.output_transform:
             x = ACTIVATIONS[c.activation](dense(c, c.width, ("embed", None), "mlp", "transform")(x))
@@ -28,10 +28,8 @@ class Output(nn.Module):
         else:
             init = on_axes(initialiser(c, "logits"), ("embed", "vocab"))
             kernel = self.param("kernel", init, (c.width, c.vocab_size))
-        logits = jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=jnp.float32)
-        if c.output_bias:
-            logits += self.param("bias", nn.initializers.zeros, (c.vocab_size,))
-        return nn.with_logical_constraint(logits, ("batch", "length", "vocab"))
+        bias = self.param("bias", nn.initializers.zeros, (c.vocab_size,)) if c.output_bias else None
+        return Projection(x, kernel, bias)
 
 
 class Term(NamedTuple):
@@ -44,10 +42,12 @@ class Term(NamedTuple):
 Terms: TypeAlias = dict[str, Term]
 
 
-def token_terms(logits: jax.Array, batch: Batch, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Terms:
-    losses, log_z = cross_entropy(logits, batch.labels, label_smoothing)
+def token_terms(
+    output: Projection, batch: Batch, label_smoothing: float = 0.0, z_loss: float = 0.0, chunked: bool = True
+) -> Terms:
+    total, z_part = (chunked_loss if chunked else whole_loss)(
+        output, batch.labels, batch.weights, label_smoothing, z_loss
+    )
     weight = batch.weights.sum()
-    terms = {"cross_entropy": Term((losses * batch.weights).sum(), weight)}
-    if z_loss:
-        terms["z_loss"] = Term(z_loss * (log_z**2 * batch.weights).sum(), weight)
-    return terms
+    # The two share a weight, so the first can carry the gradient of both.
+    return {"cross_entropy": Term(total - z_part, weight)} | ({"z_loss": Term(z_part, weight)} if z_loss else {})

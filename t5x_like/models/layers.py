@@ -38,8 +38,7 @@ def norm(config: ModelConfig, name: str) -> nn.Module:
 
 def dropout(config: ModelConfig, site: DropoutSite) -> Callable[[jax.Array], jax.Array]:
     """A model trains when it is given a dropout key; there is no other switch."""
-    rate = config.dropout if site in config.dropout_sites else 0.0
-    layer = nn.Dropout(rate, broadcast_dims=(-2,) if config.dropout_shared else ())
+    layer = nn.Dropout(config.dropout_at(site), broadcast_dims=(-2,) if config.dropout_shared else ())
     return functools.partial(layer, deterministic=not layer.has_rng("dropout"))
 
 

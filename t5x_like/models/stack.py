@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_like.batch import Stream
+from t5x_like.kernels.fused_attention import SAVED
 from t5x_like.masks import Visibility
 from t5x_like.models.attention import Attention, Memory, Slots
 from t5x_like.models.config import ModelConfig
@@ -16,7 +17,11 @@ from t5x_like.models.initialisers import initialiser, on_axes
 from t5x_like.models.layers import FeedForward, between_layers, dropout, look_up, norm
 from t5x_like.models.positions import RelativeBias, alibi_bias, sinusoids
 
-_REMAT_POLICIES = {"dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
+_POLICIES = jax.checkpoint_policies
+_DOTS = _POLICIES.save_from_both_policies(
+    _POLICIES.dots_with_no_batch_dims_saveable, _POLICIES.save_only_these_names(SAVED)
+)
+_REMAT_POLICIES = {"dots": _DOTS, "full": None}
 
 
 class Block(nn.Module):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from t5x_like import masks
 from t5x_like.batch import Architecture, Batch, Stream
+from t5x_like.kernels.loss import Projection
 from t5x_like.models.attention import Memory, Slots
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.heads import Output
@@ -55,7 +56,11 @@ class Transformer(nn.Module):
         return self.decoder(self._embed(stream.tokens), stream, memory, slots)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return self.output(hidden, self.embedding)
+        return self.output(hidden, self.embedding).logits()
+
+    def projection(self, batch: Batch) -> Projection:
+        """All but the last product, which a loss may compute a piece at a time."""
+        return self.output(self.hidden(batch), self.embedding)
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         x = look_up(self.embedding, tokens, rows="vocab")

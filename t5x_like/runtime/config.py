@@ -45,13 +45,17 @@ class TrainConfig:
     final_rate: float = 0.0  # Where cosine and linear end, as a share of the learning rate.
     z_loss: float = 0.0
     label_smoothing: float = 0.0
+    chunk_loss: bool = True  # False holds the logits of a whole microbatch.
     carry_state: bool = False  # Take the optimiser's state, the schedule and the place in the data from `init_from`.
     log_every: int = 10
     loggers: tuple[str, ...] = ("tensorboard",)  # Beside metrics.jsonl.
+    profile: int = 0  # Steps to write a profiler trace of, from the third that this process runs.
 
     def __post_init__(self) -> None:
         at_least(1, self, "train.", "steps", "batch_size", "microbatches", "log_every")
-        at_least(0, self, "train.", "learning_rate", "warmup_steps", "final_rate", "z_loss", "label_smoothing")
+        at_least(
+            0, self, "train.", "learning_rate", "warmup_steps", "final_rate", "z_loss", "label_smoothing", "profile"
+        )
         if self.label_smoothing >= 1:
             raise UserError(f"train.label_smoothing is {self.label_smoothing}. It must be under 1.")
 

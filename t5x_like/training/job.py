@@ -17,6 +17,7 @@ from t5x_like.models.transformer import Transformer
 from t5x_like.objectives import get_objective
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.mesh import batch_shards
+from t5x_like.training.kernel_choice import with_kernels
 from t5x_like.training.loggers import get_logger
 from t5x_like.training.step import Learner
 
@@ -74,7 +75,11 @@ class Job:
                 f"train.batch_size ({train.batch_size}) must be a multiple of {multiple}: the mesh splits a batch "
                 f"{shards} ways (data x fsdp), and train.microbatches is {train.microbatches}. Change one of the three."
             )
-        return Learner(self.model, mesh, train.optimizer, train.microbatches, train.z_loss, train.label_smoothing)
+        model, loss = (
+            with_kernels(self.model, self.loader.shape),
+            (train.z_loss, train.label_smoothing, train.chunk_loss),
+        )
+        return Learner(model, mesh, train.optimizer, train.microbatches, *loss)
 
 
 def _sized(config: Config, supply: Supply) -> ModelConfig:

@@ -15,6 +15,7 @@ from t5x_like.data.loader import prefetch
 from t5x_like.errors import UserError
 from t5x_like.progress import log, progress
 from t5x_like.runtime import checkpoints
+from t5x_like.runtime.compilations import keep_compilations
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.mesh import make_mesh, shard_batch, use_mesh
 from t5x_like.runtime.run_folder import RunFolder
@@ -41,6 +42,7 @@ class Result(NamedTuple):
 
 def train(config: Config | Job, out: str | Path) -> Result:
     """Trains into the folder `out`, from its latest checkpoint if it has one."""
+    keep_compilations()
     job, run = config if isinstance(config, Job) else Job.of(config), RunFolder(Path(out).expanduser())
     mesh, steps = make_mesh(job.config.mesh), job.config.train.steps
     learner = job.learner(mesh)
@@ -84,9 +86,11 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
         contextlib.closing(prefetch(shard_batch(batch, learner.mesh) for batch in batches)) as ready,
         progress(f"Training {run.path}", train.steps, done) as advance,
         _stop_signals() as stopping,
+        contextlib.ExitStack() as tracing,
     ):
         seconds = max((row["seconds"] for row in run.metrics()), default=0.0)
         speed = Speedometer(job.cost, peak_flops(config.model.compute_dtype)[0] * learner.mesh.size, seconds)
+        traced = range(min(done + 3, train.steps), train.steps + 1)[: train.profile]  # The first two warm up.
         pending = {}  # Metrics stay on the devices until there is a reason to wait for them.
         for step, batch in zip(range(done + 1, train.steps + 1), ready, strict=False):
             rate = learning_rate(train, step, carried["steps"])
@@ -94,7 +98,13 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
             if step == done + 1:
                 Learner.step.lower(learner, state, *arguments).compile()  # Off the clock.
                 speed.start()
+            if traced and step == traced[0]:
+                jax.block_until_ready(state)
+                tracing.enter_context(jax.profiler.trace(run.tensorboard, create_perfetto_trace=True))
             state, pending[step] = learner.step(state, *arguments)
+            if traced and step == traced[-1]:
+                jax.block_until_ready(state)
+                tracing.close()
 
             last, stop = step == train.steps, stopping.is_set()
             measuring = last or step % heldout.every == 0

@@ -24,7 +24,8 @@ from t5x_like.training.job import Job
 # These change where and how fast a run goes, or what it records, and not what it learns. Data goes by fingerprint.
 _FREE = (
     *("mesh", "imports", "init_from", "data.path", "heldout.", "checkpoint.", "model.remat", "model.scan"),
-    *("train.microbatches", "train.log_every", "train.loggers"),
+    *("train.microbatches", "train.log_every", "train.loggers", "train.profile"),
+    *("model.attention", "train.chunk_loss"),
 )
 _LOCK = ".lock"
 

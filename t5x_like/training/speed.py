@@ -22,6 +22,11 @@ def peak_flops(dtype: jnp.dtype) -> tuple[float, str]:
     stated = [peak for name, peak in _PEAKS.items() if name in device.device_kind]
     if stated and dtype == jnp.bfloat16:
         return stated[0] * 1e12, "data sheet"
+    return measured_flops(dtype), "measured on a large matrix product"
+
+
+def measured_flops(dtype: jnp.dtype) -> float:
+    device = jax.local_devices()[0]
     size = 768 if device.platform == "cpu" else 8192
     with jax.set_mesh(None):
         x, times = jnp.ones((size, size), dtype), []
@@ -30,7 +35,7 @@ def peak_flops(dtype: jnp.dtype) -> tuple[float, str]:
             (x @ x).block_until_ready()
             times.append(time.perf_counter() - start)
     sharing = jax.local_device_count() if device.platform == "cpu" else 1  # Virtual devices share the same cores.
-    return 2 * size**3 / min(times) / sharing, "measured on a large matrix product"
+    return 2 * size**3 / min(times) / sharing
 
 
 class Speedometer:

@@ -32,6 +32,7 @@ class Learner:
     microbatches: int = 1
     z_loss: float = 0.0
     label_smoothing: float = 0.0
+    chunk_loss: bool = True
 
     @functools.cached_property
     def abstract_state(self) -> State:
@@ -65,8 +66,8 @@ class Learner:
         return self._placed(State(params, opt_state)), metrics | (losses if len(losses) > 1 else {})
 
     def terms(self, params: Params, batch: Batch, key: jax.Array) -> Terms:
-        logits = self.model.apply({"params": params}, batch, rngs={"dropout": key})
-        return token_terms(jnp.asarray(logits), batch, self.label_smoothing, self.z_loss)
+        output: Any = self.model.apply({"params": params}, batch, rngs={"dropout": key}, method="projection")
+        return token_terms(output, batch, self.label_smoothing, self.z_loss, self.chunk_loss)
 
     def gradients(self, params: Params, batch: Batch, key: jax.Array) -> tuple[dict[str, jax.Array], Params]:
         """Each term is divided by its weight over the whole batch, so splitting the batch changes nothing."""
@@ -95,7 +96,8 @@ class Learner:
 @functools.partial(jax.jit, static_argnums=0)
 def heldout_terms(model: Transformer, params: Params, batch: Batch) -> Terms:
     """Plain cross-entropy: no dropout, smoothing or z-loss."""
-    return token_terms(jnp.asarray(model.apply({"params": params}, batch)), batch)
+    output: Any = model.apply({"params": params}, batch, method="projection")
+    return token_terms(output, batch)
 
 
 @jax.jit

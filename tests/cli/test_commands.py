@@ -35,7 +35,7 @@ def test_help_lists_every_command_without_loading_jax():
 def test_doctor_passes_and_fails_with_a_wrong_kernel(run, monkeypatch):
     status, out, _ = run("doctor", "--json")
     assert (status, json.loads(out)["devices"]) == (0, 8)
-    monkeypatch.setattr("t5x_like.training.doctor.attention", lambda query, *_, **__: query)
+    monkeypatch.setattr("t5x_like.kernels.checks.chunked_loss", lambda output, *_, **__: [output.hidden.sum()])
     status, out, _ = run("doctor")
     assert status == 1
     assert "FAILED" in out

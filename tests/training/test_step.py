@@ -8,6 +8,7 @@ import pytest
 
 from t5x_like import load_config
 from t5x_like.batch import Batch
+from t5x_like.kernels.loss import Projection
 from t5x_like.models.cost import count_parameters, training_flops
 from t5x_like.models.heads import token_terms
 from t5x_like.runtime.mesh import make_mesh, use_mesh
@@ -18,8 +19,8 @@ from t5x_like.training.step import Learner, heldout_terms
 class Table:
     """A model whose logits are its parameters."""
 
-    def apply(self, variables, batch, rngs):
-        return variables["params"][batch.stream]
+    def apply(self, variables, batch, rngs, method):
+        return Projection(variables["params"][batch.stream], jnp.eye(2))
 
 
 def test_microbatches_weigh_every_target_alike():
@@ -35,7 +36,9 @@ def test_microbatches_weigh_every_target_alike():
 def test_smoothing_and_z_loss_equal_their_definitions():
     random = np.random.default_rng(0)
     logits, labels, weights = random.normal(size=(2, 3, 5)), random.integers(5, size=(2, 3)), random.random((2, 3))
-    terms = token_terms(jnp.asarray(logits), Batch(None, labels, weights), label_smoothing=0.1, z_loss=0.01)
+    terms = token_terms(
+        Projection(jnp.asarray(logits), jnp.eye(5)), Batch(None, labels, weights), label_smoothing=0.1, z_loss=0.01
+    )
     smoothed = np.where(np.arange(5) == labels[..., None], 0.92, 0.02)
     assert terms["cross_entropy"].sum == pytest.approx((optax.softmax_cross_entropy(logits, smoothed) * weights).sum())
     assert terms["z_loss"].sum == pytest.approx(0.01 * (np.log(np.exp(logits).sum(-1)) ** 2 * weights).sum(), rel=1e-5)

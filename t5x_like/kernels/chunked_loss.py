@@ -1,0 +1,80 @@
+"""The loss a chunk of positions at a time. Each chunk's gradient is taken at once, so no logits are kept or recomputed."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from t5x_like.kernels.loss import Projection, cross_entropy
+from t5x_like.kernels.shards import split
+
+_LOGITS = {"cpu": 2**21}  # In one device's chunk: what a CPU's cache holds. An accelerator takes 512 MiB.
+
+
+def chunked_loss(
+    output: Projection, labels: jax.Array, weights: jax.Array, smoothing: float, z_loss: float, size: int | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """As `whole_loss`. Positions with no weight go last, and the chunks that hold only those are never computed."""
+    (width, vocabulary), (_, shards) = output.kernel.shape, split("batch", len(labels))
+    # Each chunk adds to the kernel's whole gradient, which would outweigh a chunk much smaller than the width.
+    size = size or max(_LOGITS.get(jax.default_backend(), 2**27) // vocabulary, 2 * width)
+    hidden, labels, weights = (x.reshape(shards, -1, *x.shape[2:]) for x in (output.hidden, labels, weights))
+    chunks = -(-labels.shape[1] // size)
+    if chunks > 1:
+        size = -(-labels.shape[1] // (8 * chunks)) * 8
+        order = jnp.argsort(weights == 0, axis=1)
+
+        def arranged(x: jax.Array) -> jax.Array:
+            x = jax.vmap(lambda rows, index: rows.at[index].get(unique_indices=True))(x, order)
+            return jnp.pad(x, [(0, 0), (0, chunks * size - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
+
+        hidden, labels, weights = map(arranged, (hidden, labels, weights))
+    hidden, labels, weights = (x.reshape(shards, chunks, -1, *x.shape[2:]) for x in (hidden, labels, weights))
+    total, z_part = _sums(smoothing, z_loss, output._replace(hidden=hidden), labels, weights)
+    return total, jax.lax.stop_gradient(z_part)
+
+
+def _sums_and_gradients(
+    smoothing: float, z_loss: float, output: Projection, labels: jax.Array, weights: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], Projection]:
+    """Arrays are [shards, chunks, size, ...]. Each shard keeps its own gradient, so none is exchanged in the loop."""
+    dtype, vocabulary = output.hidden.dtype, output.kernel.shape[1]
+    kernel = nn.with_logical_constraint(output.kernel.astype(dtype), (None, "vocab"))
+
+    def chunk(index: Any) -> tuple[Any, jax.Array]:
+        hidden, label, weight = output.hidden[:, index], labels[:, index], weights[:, index]
+        logits = Projection(hidden, kernel, output.bias).logits()
+        losses, log_z = cross_entropy(logits, label, smoothing)
+        z_part = z_loss * (log_z**2 * weight).sum(axis=1)
+        target = (label[..., None] == jnp.arange(vocabulary)) * (1 - smoothing) + smoothing / vocabulary
+        slope = (jnp.exp(logits - log_z[..., None]) * (1 + 2 * z_loss * log_z[..., None]) - target) * weight[..., None]
+        for_bias = None if output.bias is None else slope.sum(axis=1)
+        for_kernel = jnp.einsum("snw,snv->swv", hidden, slope.astype(dtype), preferred_element_type=jnp.float32)
+        for_kernel = nn.with_logical_constraint(for_kernel, ("batch", None, "vocab"))
+        return ((losses * weight).sum(axis=1) + z_part, z_part, for_kernel, for_bias), slope.astype(dtype) @ kernel.T
+
+    def add(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        sums, for_hidden = chunk(index)
+        return jax.tree.map(jnp.add, carry[0], sums), carry[1].at[:, index].set(for_hidden)
+
+    if labels.shape[1] == 1:
+        sums, for_hidden = chunk(0)
+    else:
+        zeros = jax.tree.map(jnp.zeros_like, (jax.eval_shape(chunk, 0)[0], output.hidden))
+        sums, for_hidden = jax.lax.fori_loop(0, (weights != 0).any(axis=(0, 2)).sum(), add, zeros)
+    total, z_part, for_kernel, for_bias = jax.tree.map(lambda x: x.sum(axis=0), sums)
+    return (total, z_part), Projection(for_hidden.reshape(output.hidden.shape), for_kernel, for_bias)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _sums(smoothing: float, z_loss: float, output: Projection, labels: jax.Array, weights: jax.Array) -> Any:
+    return _sums_and_gradients(smoothing, z_loss, output, labels, weights)[0]  # XLA drops the gradients' work.
+
+
+def _scaled(smoothing: float, z_loss: float, gradients: Projection, scales: Any) -> tuple[Projection, None, None]:
+    return jax.tree.map(lambda x: (x * scales[0]).astype(x.dtype), gradients), None, None
+
+
+_sums.defvjp(_sums_and_gradients, _scaled)

@@ -1,0 +1,181 @@
+"""Attention that never builds a length x length array. This file pads, shards and launches the kernels of flash.py."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+
+from t5x_like.kernels import flash, tiling
+from t5x_like.kernels.flash import Side
+from t5x_like.kernels.shards import split
+from t5x_like.masks import Visibility
+
+SAVED = "fused_attention"  # What a rematerialisation policy keeps, so as not to run the forward kernel twice.
+
+
+class Target(NamedTuple):
+    platform: str  # On "cpu" the kernels are interpreted.
+    block: int
+
+    @classmethod
+    def found(cls, length: int) -> "Target":
+        platform = jax.default_backend()
+        return cls(platform, 64 if platform == "gpu" else 128 if length < 1024 else 256)
+
+
+def fused_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    queries: Visibility,
+    keys: Visibility | None = None,
+    bias: jax.Array | None = None,
+    target: Target | None = None,
+) -> jax.Array:
+    """As `attention.attention`, with no dropout or branches, and a bias only among the queries' own tokens."""
+    assert queries.branch is None and (keys is None or bias is None)
+    local = functools.partial(_padded, target or Target.found(key.shape[2]))
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return local(query, key, value, queries, keys or queries, bias)
+
+    (rows, _), (heads, ways) = split("batch", len(query)), split("heads", query.shape[1])
+    if (copies := ways // math.gcd(ways, key.shape[1])) > 1:  # Each device needs a whole key head.
+        key, value = key.repeat(copies, axis=1), value.repeat(copies, axis=1)
+    specs = (*[jax.P(rows, heads)] * 3, jax.P(rows), jax.P(rows), jax.P(heads))
+    sharded = jax.shard_map(local, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return sharded(query, key, value, queries, keys or queries, bias)
+
+
+def _padded(
+    target: Target, query: jax.Array, key: jax.Array, value: jax.Array, queries: Visibility, keys: Visibility, bias: Any
+) -> jax.Array:
+    (*_, length, size), block = query.shape, target.block
+    extra = max(pl.next_power_of_2(size), 16) - size
+    query, key, value = (
+        jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % block), (0, extra))) for x in (query, key, value)
+    )
+    queries, keys = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, -x.shape[1] % block))), (queries, keys))
+    visible = tiling.visible_tiles(queries, keys, block)
+    # Padding queries leave segment 0, so that one comparison keeps them from the padding keys too.
+    asking = Side(query, jnp.where(queries.segment > 0, queries.segment, -1)[:, None], queries.horizon[:, None])
+    asked = Side(key, keys.segment[:, None], keys.rank[:, None], value)
+    tiles = None if bias is None else tiling.bias_tiles(bias.astype(jnp.float32), block)
+    return _attend(target, visible, tiles, asking, asked)[:, :, :length, :size]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(target: Target, visible: jax.Array, tiles: jax.Array | None, asking: Side, asked: Side) -> jax.Array:
+    return _forward(target, visible, tiles, asking, asked)[0]
+
+
+def _forward(target: Target, visible: jax.Array, tiles: Any, asking: Side, asked: Side) -> tuple[jax.Array, jax.Array]:
+    query = asking.vectors
+    outputs = [(query.shape[3:], query.dtype), ((1,), jnp.float32)]
+    out, log_z = _launch(flash.forward, target, visible, tiles, asking, asked, outputs)
+    return out.reshape(query.shape), log_z.reshape(query.shape[:3])
+
+
+def _forward_to_keep(target: Target, *arguments: Any) -> tuple[jax.Array, Any]:
+    learned = arguments[1] is not None and arguments[1].perturbed  # ALiBi's bias is long, and needs no gradient.
+    visible, tiles, asking, asked = jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)
+    out, log_z = (checkpoint_name(x, SAVED) for x in _forward(target, visible, tiles, asking, asked))
+    return out, (visible, {"learned" if learned else "fixed": tiles}, asking._replace(log_z=log_z), asked, out)
+
+
+def _backward(target: Target, kept: Any, gradient: jax.Array) -> tuple[Any, ...]:
+    visible, bias, asking, asked, out = kept
+    (tiles,), block, (batch, kv_heads, length, size) = bias.values(), target.block, asked.vectors.shape
+    asking = asking._replace(values=gradient, mean=(gradient.astype(jnp.float32) * out).sum(axis=3))
+    outputs = [((size,), out.dtype)]
+    if "learned" in bias:
+        outputs += [((tiles.shape[1] - 2, block), out.dtype), ((2, 1), jnp.float32)]
+    for_query, *for_bias = _launch(flash.backward_queries, target, visible, tiles, asking, asked, outputs)
+
+    outputs = [((size,), out.dtype if kv_heads == out.shape[1] else jnp.float32)] * 2
+    mirrored = None if tiles is None else tiles[:, ::-1].mT
+    by_query_head = _launch(flash.backward_keys, target, visible.mT, mirrored, asked, asking, outputs)
+    for_key, for_value = (x.reshape(batch, kv_heads, -1, length, size).sum(2).astype(out.dtype) for x in by_query_head)
+    for_tiles = _tile_gradient(visible, *for_bias) if for_bias else None
+    return None, for_tiles, Side(for_query.reshape(out.shape), None, None), Side(for_key, None, None, for_value)
+
+
+_attend.defvjp(_forward_to_keep, _backward, symbolic_zeros=True)
+
+
+def _tile_gradient(visible: jax.Array, near: jax.Array, ends: jax.Array) -> jax.Array:
+    """Sums over rows and query blocks. A near tile that no program visited was never written."""
+    (blocks, count, block), spans = near.shape[2:5], tiling.spans(visible)
+    key_block = jnp.arange(blocks)[:, None] + jnp.arange(count) - count // 2
+    visited = (spans[..., :1] <= key_block) & (key_block < spans[..., 1:])
+    near = jnp.where(visited[:, None, :, :, None, None], near, 0).sum(axis=(0, 2), dtype=jnp.float32)
+    ends = jnp.pad(ends.sum(axis=(0, 2)), ((0, 0), (0, 0), (0, 0), (0, block - 1)))  # All of an end tile is one entry.
+    return jnp.concatenate([ends[:, :1], near, ends[:, 1:]], axis=1)
+
+
+def _launch(
+    kernel: Callable[..., None], target: Target, visible: jax.Array, tiles: Any, own: Side, other: Side, outputs: Any
+) -> list[jax.Array]:
+    """An output given as ((*outer, width), type) comes back as [batch, heads, own blocks, *outer, block, width]."""
+    block, heads = target.block, max(own.vectors.shape[1], other.vectors.shape[1])
+    batch, blocks, _ = visible.shape
+
+    def locate(program: jax.Array) -> tuple[jax.Array, ...]:
+        """A head's blocks run side by side, so that they find its keys in the cache."""
+        line, n = jax.lax.div(program, blocks), jax.lax.rem(program, blocks)
+        return jax.lax.div(line, heads), jax.lax.rem(line, heads), n
+
+    def body(spans: flash.Ref, *refs: flash.Ref) -> None:
+        row, _, n = locate(pl.program_id(0))
+        kernel(flash.Span(n, spans[2 * (row * blocks + n)], spans[2 * (row * blocks + n) + 1]), *refs)
+
+    def by_program(shape: tuple[int | None, ...], index: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
+        return pl.BlockSpec(shape, lambda program: index(*locate(program)))
+
+    def spec(x: jax.Array, whole: bool) -> pl.BlockSpec:
+        share = heads // x.shape[1]  # Query heads that read the same head of x.
+        shape = None, None, x.shape[2] if whole else block, x.shape[3]
+        return by_program(shape, lambda row, head, n: (row, jax.lax.div(head, share), 0 if whole else n, 0))
+
+    def output_spec(shape: tuple[int, ...]) -> pl.BlockSpec:
+        return by_program((None, None, None, *shape), lambda *place: (*place, *[0] * len(shape)))
+
+    own = jax.tree.map(lambda x: x if x.ndim == 4 else x[..., None], own)
+    other = jax.tree.map(lambda x: x if x.ndim == 4 else x[..., None, :], other)
+    shapes = [(*shape[:-1], block, shape[-1]) for shape, _ in outputs]
+    scalars, options = _options(target)
+    return pl.pallas_call(
+        body,
+        [
+            jax.ShapeDtypeStruct((batch, heads, blocks, *s), dtype)
+            for s, (_, dtype) in zip(shapes, outputs, strict=True)
+        ],
+        grid=(batch * heads * blocks,),
+        in_specs=[
+            scalars,
+            None if tiles is None else by_program((None, *tiles.shape[1:]), lambda row, head, n: (head, 0, 0, 0)),
+            jax.tree.map(lambda x: spec(x, whole=False), own),
+            jax.tree.map(lambda x: spec(x, whole=True), other),
+        ],
+        out_specs=[output_spec(shape) for shape in shapes],
+        name=f"attention_{kernel.__name__}",
+        **options,
+    )(tiling.spans(visible).ravel(), tiles, own, other)
+
+
+def _options(target: Target) -> tuple[pl.BlockSpec, dict[str, Any]]:
+    """Where loop bounds lie, and what the compiler is told."""
+    if target.platform == "gpu":
+        from jax.experimental.pallas import triton  # Gone from JAX 0.12.
+
+        return pl.BlockSpec(), {"compiler_params": triton.CompilerParams(num_warps=target.block // 16, num_stages=2)}
+    if target.platform == "tpu":
+        from jax.experimental.pallas import tpu
+
+        params = tpu.CompilerParams(dimension_semantics=("parallel",))
+        return pl.BlockSpec(memory_space=tpu.SMEM), {"compiler_params": params}
+    return pl.BlockSpec(), {"interpret": True}

@@ -1,0 +1,32 @@
+"""Picks a run's attention back end from the device, the shapes and a self-check."""
+
+import dataclasses
+
+import jax
+
+from t5x_like.batch import RowShape
+from t5x_like.kernels.checks import check_attention
+from t5x_like.kernels.fused_attention import Target
+from t5x_like.models.config import ModelConfig
+from t5x_like.models.transformer import Transformer
+from t5x_like.progress import log
+
+# Shorter rows have no blocks to skip and little to save. A CPU interprets the kernels, which pays only much later.
+FUSED_FROM = {"gpu": 256, "tpu": 256, "cpu": 2048}
+
+
+def with_kernels(model: Transformer, row: RowShape) -> Transformer:
+    """The model with `attention` settled as "fused" or "reference"."""
+    c, lengths = model.config, [length for length in (row.source, row.stream) if length]
+    fused = c.attention == "fused" or (c.attention == "auto" and max(lengths) >= FUSED_FROM[jax.default_backend()])
+    if fused and (fault := _fault(c, lengths)):
+        log.warning(f"Training with reference attention and not the fused kernel, since {fault}.")
+        fused = False
+    return model.clone(config=dataclasses.replace(c, attention="fused" if fused else "reference"))
+
+
+def _fault(c: ModelConfig, lengths: list[int]) -> str:
+    if c.dropout_at("attention"):
+        return "it has no attention dropout (to use it, leave attention out of model.dropout_sites)"
+    biased = c.positions in ("relative", "alibi")
+    return max(check_attention(c.compute_dtype, c.head_dim, Target.found(length), biased).fault for length in lengths)
