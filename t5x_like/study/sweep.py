@@ -47,7 +47,7 @@ def sweep(
     schedule, path = Schedule.of(grid, overrides or {}, data, stages), Path(out).expanduser()
     _check(schedule)
     ledger.earlier_sweep(path)
-    with _claim(path), _each_warning_once():
+    with _claim(path), _each_message_once():
         schedule = task_data.with_mixtures(schedule, data, path)
         folder = ledger.listing(path, schedule, ledger.earlier_sweep(path))
         if schedule.evaluates:
@@ -86,6 +86,8 @@ def _run_all(folder: SweepFolder, schedule: Schedule, data: Data) -> Outcome:
                     evaluate(path, grid.suites, data=data, limit=grid.limit, mesh=job.config.mesh)
                 trained, finished = trained + fresh, finished + (not fresh)
             except Exception as error:
+                if _interrupted(error):
+                    raise KeyboardInterrupt(f"Interrupted, and {path} could not be saved: {error}") from error
                 cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
                 failed[str(path)] = cause.partition("\n")[0]
                 write_atomically(folder.error_file(entry), f"{cause}\n\n{traceback.format_exc()}")
@@ -105,6 +107,11 @@ def _train(folder: SweepFolder, recipe: Recipe, seed: int, learning_rates: Seque
         train(job, folder.run(entry).path)
 
 
+def _interrupted(error: BaseException | None) -> bool:
+    """An error in the last save hides the interruption that led to it."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _interrupted(error.__context__))
+
+
 @contextlib.contextmanager
 def _claim(path: Path) -> Iterator[None]:
     path.mkdir(parents=True, exist_ok=True)
@@ -117,12 +124,12 @@ def _claim(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _each_warning_once() -> Iterator[None]:
+def _each_message_once() -> Iterator[None]:
     """Every run meets the same missing sets and overlong examples."""
     seen = set[str]()
 
     def is_new(record: logging.LogRecord) -> bool:
-        known = record.levelno >= logging.WARNING and record.getMessage() in seen
+        known = record.getMessage() in seen
         seen.add(record.getMessage())
         return not known
 

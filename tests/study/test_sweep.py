@@ -113,6 +113,18 @@ def test_a_failed_cell_takes_its_later_stages_with_it_and_no_others(quick, tmp_p
     }
 
 
+def test_an_interruption_stops_the_sweep_even_if_its_save_fails(quick, tmp_path, monkeypatch):
+    def interrupted(job, path):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr("t5x_like.study.sweep.train", interrupted)
+    with pytest.raises(KeyboardInterrupt, match="seed-0 could not be saved: No space"):
+        sweep(Grid({}), tmp_path, quick)
+
+
 def test_a_cell_takes_the_rate_that_does_best_into_its_seeds_and_stages(quick, tmp_path):
     grid = Grid({}, seeds=[0, 1], learning_rates=[1e30, 0.03, 1e-6], stages=STAGES[:1])
     assert sweep(grid, tmp_path, quick)[:3] == (4, 0, {})
@@ -178,6 +190,7 @@ def test_task_data_given_later_completes_the_stages_and_the_report(moved, quick,
     assert [row["verdict"] for row in read_csv(moved / "verdicts.csv")] == ["reproduced"]
     for page in both_pages(moved):
         assert "2 of 8 evaluation examples" in page.text
+        assert "Too short to check: 6 examples" in page.text
         assert "did not run" not in page.text
 
 

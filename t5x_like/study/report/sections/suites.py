@@ -132,7 +132,10 @@ def overlap(study: Study) -> Section | None:
             "pretraining corpus."
         )
         blocks += [Heading(sweep.label)] * (len(study.sweeps) > 1)
-        blocks.append(Paragraph(text + " A model may have read those, and they stay in the scores." * bool(hit)))
+        text += " A model may have read those, and they stay in the scores." * bool(hit)
+        if short := sum(counts.get("too_short", 0) for counts in found["sets"].values()):
+            text += f" Too short to check: {words.count(short, 'example')}."
+        blocks.append(Paragraph(text))
         if rows := [[x, f"{sets[x][0]:,}", f"{sets[x][1]:,}", f"{sets[x][1] / sets[x][0]:.2%}"] for x in hit]:
             clean = [name for name in sets if name not in hit]
             note = f"None in: {', '.join(clean)}." * bool(clean)
