@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
@@ -10,6 +11,7 @@ from t5x_like.inference.decoding import Search
 from t5x_like.inference.model import Model
 from t5x_like.inference.requests import Request, context, continuations
 from t5x_like.inference.stop_strings import Stops, cut
+from t5x_like.interop.pretrained import CLEAN_UP
 from t5x_like.progress import log
 
 
@@ -31,6 +33,7 @@ class Options(TypedDict, total=False):
 
 
 _DEFAULT_NEW_TOKENS = 64
+_LOOSE_SPACE = re.compile(r" (') | (?=[.,?!]|n't|'(?:m|s|ve|re))")  # As in "it 's here ."
 _WHOLE_NUMBERS = {  # The least and the most.
     "max_new_tokens": (1, 1 << 20),
     "min_new_tokens": (0, 1 << 20),
@@ -71,9 +74,11 @@ def generate_each(model: Model, prompts: Sequence[str], skip: int = 0, **options
     """Yields continuations as they become ready. `skip` resumes: it leaves out that many, and changes no other."""
     inputs = [model.framed(ids) for ids in model.tokenizer.encode_batch(prompts)]
     decode, stops = model.tokenizer.decode, _stop_strings(options)
+    cleans = model.generation.get(CLEAN_UP) and options.get("model_settings") is not False
     for ids, new in zip(inputs[skip:], _tokens(model, inputs, options, skip), strict=True):
         before = context(model, ids)  # Decoded alone, a continuation can lose its leading space.
-        yield cut(decode(before + new)[len(decode(before)) :], stops)
+        text = cut(decode(before + new)[len(decode(before)) :], stops)
+        yield _LOOSE_SPACE.sub(r"\1", text) if cleans else text
 
 
 def generate_tokens(model: Model, inputs: Sequence[Sequence[int]], **options: Unpack[Options]) -> list[list[int]]:

@@ -15,7 +15,7 @@ from t5x_like.interop.families import FAMILIES
 from t5x_like.interop.families.bert import ROBERTA, XLM_ROBERTA
 from t5x_like.interop.family import Family, Json
 from t5x_like.interop.files import WEIGHTS
-from t5x_like.interop.pretrained import Pretrained
+from t5x_like.interop.pretrained import CLEAN_UP, Pretrained
 from t5x_like.interop.tensors import tensor_map
 from t5x_like.interop.tokenizer_files import write_tokenizer
 from t5x_like.models.config import RUN_TIME_FIELDS, ModelConfig
@@ -40,12 +40,13 @@ def export_model(model: Pretrained, out: str | Path) -> str:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
     ids = {key: value for key, value in match.theirs.items() if key.endswith("_token_id") and value is not None}
+    generation = ids | {key: value for key, value in model.generation.items() if key != CLEAN_UP}
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as name:
         partial = Path(name)
         write_tokenizer(model, partial)
         safetensors.numpy.save_file(_their_tensors(model, match), partial / WEIGHTS, metadata={"format": "pt"})
-        for file, content in {"generation_config.json": ids | model.generation, "config.json": match.theirs}.items():
+        for file, content in {"generation_config.json": generation, "config.json": match.theirs}.items():
             (partial / file).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         # Nothing loads without config.json, so a folder that has it is whole.
         for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):

@@ -13,7 +13,7 @@ from t5x_like.errors import UserError
 from t5x_like.interop.families import FAMILIES
 from t5x_like.interop.family import Family, Json
 from t5x_like.interop.files import Weights, has_weights, locate, read_json
-from t5x_like.interop.pretrained import Pretrained
+from t5x_like.interop.pretrained import CLEAN_UP, Pretrained
 from t5x_like.interop.tensors import tensor_map
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.transformer import Params, Transformer
@@ -162,4 +162,7 @@ def _read_generation(folder: Path, theirs: Json) -> Json:
         settings = {key: value for key, value in read_json(file).items() if not re.match("_|transformers_", key)}
     else:
         settings = {key: value for key, value in theirs.items() if re.fullmatch(_GENERATION_KEYS, key)}
+    # transformers ignores this for BPE vocabularies, which all the other generating families have.
+    if theirs["model_type"] == "t5" and (file := folder / "tokenizer_config.json").is_file():
+        settings[CLEAN_UP] = read_json(file).get(CLEAN_UP) or None
     return {key: value for key, value in settings.items() if value is not None}

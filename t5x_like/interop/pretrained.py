@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 from t5x_like.data.tokenizers import Tokenizer
 from t5x_like.models.transformer import Params, Transformer
 
+# Among the decoding settings, the one that transformers keeps with the tokenizer.
+CLEAN_UP = "clean_up_tokenization_spaces"
+
 
 class Pretrained(NamedTuple):
     module: Transformer

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from t5x_like.data.tokenizers import SentencePieceTokenizer
 from t5x_like.errors import UserError
-from t5x_like.interop.pretrained import Pretrained
+from t5x_like.interop.pretrained import CLEAN_UP, Pretrained
 
 _Piece = ModelProto.SentencePiece
 
@@ -27,7 +27,7 @@ def write_tokenizer(model: Pretrained, folder: Path) -> None:
 
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # A family's own class would rebuild the pipeline its way.
-        "clean_up_tokenization_spaces": False,
+        CLEAN_UP: model.generation.get(CLEAN_UP, False),
         "model_input_names": ["input_ids", "attention_mask"]
         + ["token_type_ids"] * (model.module.config.token_types > 1),
         **{f"{role}_token": theirs.id_to_token(token) for role, token in ours.roles.items()},

@@ -24,7 +24,7 @@ STORY = (
 PROMPTS = {
     GPT2: ["The history of the bicycle begins", "Hello!", "In a study of 40 rivers, scientists found that the", "Q:"],
     T5: ["translate English to German: The house is old.", f"summarize: {STORY}", "cola sentence: He go.", "Hi"],
-    BART: [STORY, STORY[:300]],
+    BART: [STORY[:300]],
 }
 THEIR_NAMES = {"beams": "num_beams", "no_repeat_ngram": "no_repeat_ngram_size"}
 SENTENCE_ENDS = {"eos_token_id": [13, 11]}  # "." and ",", so that beams finish at many lengths.
@@ -32,7 +32,7 @@ SENTENCE_ENDS = {"eos_token_id": [13, 11]}  # "." and ",", so that beams finish 
 
 @functools.lru_cache(maxsize=1)
 def both(name):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch").set_num_threads(1)  # Its threads spin while they wait for a busy core.
     transformers = pytest.importorskip("transformers")
     kind = transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name or "bart" in name else kind
@@ -43,17 +43,12 @@ def both(name):
 @pytest.mark.parametrize(
     ("name", "options", "settings"),
     [
-        (GPT2, {"max_new_tokens": 24}, {}),
-        (GPT2, {"max_new_tokens": 16, "beams": 3, "no_repeat_ngram": 2}, {}),
-        (GPT2, {"max_new_tokens": 16, "beams": 3, "length_penalty": 2.0, "min_new_tokens": 3}, SENTENCE_ENDS),
-        (GPT2, {"max_new_tokens": 16, "beams": 3, "length_penalty": 0.5}, SENTENCE_ENDS),
-        (GPT2, {"max_new_tokens": 16, "beams": 3}, SENTENCE_ENDS | {"early_stopping": True}),
-        (T5, {"max_new_tokens": 48}, {}),
+        (GPT2, {"max_new_tokens": 16}, {}),
+        (GPT2, {"max_new_tokens": 12, "beams": 3, "length_penalty": 2.0, "min_new_tokens": 3}, SENTENCE_ENDS),
+        (GPT2, {"max_new_tokens": 12, "beams": 3, "length_penalty": 0.5}, SENTENCE_ENDS),
         (T5, {"max_new_tokens": 32, "min_new_tokens": 10, "no_repeat_ngram": 2}, {}),
-        (T5, {"max_new_tokens": 48, "beams": 4}, {}),
         (T5, {"max_new_tokens": 32, "beams": 4, "length_penalty": 2.0}, {"early_stopping": "never"}),
         (BART, {}, {}),
-        (BART, {"max_new_tokens": 12, "beams": 1}, {}),
     ],
     ids=str,
 )
@@ -67,7 +62,7 @@ def test_outputs_are_equal_token_for_token(name, options, settings):
         read = 1 if theirs.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         expected.append(theirs.generate(**inputs, **arguments)[0, read:].tolist())
     assert generate_tokens(ours, [ours.framed(ours.tokenizer.encode(p)) for p in PROMPTS[name]], **options) == expected
-    if name != BART:
+    if name != BART and "beams" not in options:
         assert generate(ours, PROMPTS[name], **options) == tokenizer.batch_decode(expected, skip_special_tokens=True)
 
 

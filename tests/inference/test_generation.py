@@ -8,10 +8,11 @@ import pytest
 from t5x_like.cli import generate as command
 from t5x_like.cli.main import main
 from t5x_like.errors import UserError
-from t5x_like.inference import decoding, requests
+from t5x_like.inference import decoding, generation, requests
 from t5x_like.inference.generation import generate, generate_each, generate_tokens
 from t5x_like.progress import log
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPTS = ["one small step", "a", "to be or not", "why"]
 SHORT = {"max_new_tokens": 12}
 slow = pytest.mark.slow
@@ -192,6 +193,28 @@ def test_models_that_cannot_generate_are_refused(model, random_model):
     diverged = jax.tree.map(lambda x: jax.device_put(np.asarray(x) * np.nan, x.sharding), model.params)
     with pytest.raises(UserError, match="NaN"):
         generate(dataclasses.replace(model, params=diverged), PROMPTS, **SHORT)
+
+
+def test_loose_spaces_go_only_if_the_checkpoint_says_so(model, monkeypatch):
+    loose = "it 's here , is n't it ? o ' clock"
+    monkeypatch.setattr(generation, "_tokens", lambda *_: [model.tokenizer.encode(loose)])
+    cleaning = with_settings(model, clean_up_tokenization_spaces=True)
+    assert generate(cleaning, "a") == "it's here, isn't it? o'clock"
+    assert generate(cleaning, "a", model_settings=False) == generate(model, "a") == loose
+
+
+@pytest.mark.parametrize(
+    ("architecture", "inputs_end", "expected"),
+    [
+        ("encoder_decoder", None, [7]),
+        ("encoder_decoder", True, [7, 1]),
+        ("causal_decoder", False, [0, 7]),
+        ("causal_decoder", True, [0, 7, 1]),
+    ],
+)
+def test_a_prompt_ends_as_the_inputs_of_training_did(random_model, architecture, inputs_end, expected):
+    model = random_model(architecture)
+    assert model.trained_here(model.module, {}, model.tokenizer, model.mesh, inputs_end).framed([7]) == expected
 
 
 def test_no_prompts_give_no_texts(model):

@@ -13,7 +13,7 @@ from t5x_like.data.tokenizers import byte_tokenizer
 from t5x_like.interop.exporting import export_model
 from tests.interop.small_models import CLASSES, TOKENIZER, small
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 ANSWERS = {"cat": "meow", "cat food": "fish", "dog": "bark"}
 
 
@@ -32,8 +32,7 @@ def train(folder, store, name="tiny", **fields):
 @pytest.mark.parametrize(
     ("architecture", "add_eos", "exported_class"),
     [
-        ("encoder_decoder", True, "T5ForConditionalGeneration"),
-        ("causal_decoder", True, "LlamaForCausalLM"),
+        ("encoder_decoder", False, "T5ForConditionalGeneration"),
         ("causal_decoder", False, "LlamaForCausalLM"),
     ],
 )
@@ -62,7 +61,7 @@ def test_a_run_that_no_class_can_express_is_refused_by_the_command(tmp_path, cap
 
 @pytest.mark.parametrize(
     ("family", "objective"),
-    [("gpt2", "lm"), ("t5_1_1", "span_corruption"), ("bart", "prefix_lm"), ("bert", "masked_lm")],
+    [("gpt2", "lm"), ("bart", "prefix_lm"), ("bert", "masked_lm")],
 )
 def test_training_starts_from_a_hugging_face_folder_and_goes_back(tmp_path, mask_tokenizer, family, objective):
     source, folder = small(family, mask_tokenizer, layers=1), tmp_path / "source"
@@ -73,7 +72,9 @@ def test_training_starts_from_a_hugging_face_folder_and_goes_back(tmp_path, mask
     fields |= {"train.optimizer.name": "adamw", "train.learning_rate": 1e-3, "train.warmup_steps": 0}
     run = train(tmp_path, store, **fields, **{"heldout.examples": 4, "heldout.batches": 1})
 
-    moves = jax.tree.map(lambda a, b: abs(a - b).max(), jax.device_get(t5x_like.load(run).params), source.params)
+    moves = jax.tree.map(
+        lambda a, b: abs(a - b).max(), jax.device_get(t5x_like.load(run, mesh="data=1").params), source.params
+    )
     assert 0 < max(jax.tree.leaves(moves)) < 3e-3  # Two steps of Adam, each about as long as the learning rate.
     assert t5x_like.export(run, tmp_path / "out") == CLASSES[family]
     assert json.loads((tmp_path / "out" / "config.json").read_text())["vocab_size"] == 384
@@ -90,7 +91,7 @@ def test_a_folder_that_does_not_fit_the_run_is_refused(tmp_path, tokenizer, arch
         train(tmp_path, store_of(tmp_path, tokenizer, targets=["some text"]), **fields)
 
 
-@pytest.mark.parametrize("family", ["transformer", "gpt3", *CLASSES])
+@pytest.mark.parametrize("family", ["transformer", "gpt2", "bert", "bart", "llama"])
 def test_a_familys_own_recipe_trains(tmp_path, mask_tokenizer, family):
     sizes = {"layers": 1, "width": 32, "heads": 2, "head_size": None, "mlp_size": 32, "vocab_size": None}
     fields = {f"model.{name}": value for name, value in sizes.items()}

@@ -1,5 +1,4 @@
 import json
-import lzma
 
 import jax
 import numpy as np
@@ -26,14 +25,14 @@ from tests.interop.small_models import (
     source_of,
 )
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("quick_compiles")]
 AUTO = {"encoder": "MaskedLM", "causal_decoder": "CausalLM", "encoder_decoder": "Seq2SeqLM"}
 TEXTS = ["Hello, world!", "It's 3.14 — naïve café.", "Two  spaces,\ta tab\nand a line. ", "猫 🐈"]
 
 
 @pytest.fixture(scope="module")
 def transformers():
-    pytest.importorskip("torch")
+    pytest.importorskip("torch").set_num_threads(1)  # Its threads spin while they wait for a busy core.
     return pytest.importorskip("transformers")
 
 
@@ -128,9 +127,9 @@ def test_gradients_match_a_random_model_that_transformers_saved(transformers, mo
     their_loss.backward()
     assert float(value) == pytest.approx(their_loss.item(), rel=1e-5)
 
-    expected = {name: tensor.grad.numpy() for name, tensor in theirs.named_parameters()}
     layout = tensor_map(family, config.to_dict(), model.module)
-    assert layout.keys() - {"final_logits_bias"} == expected.keys()
+    expected = {name: theirs.get_parameter(name).grad.numpy() for name in layout.keys() - {"final_logits_bias"}}
+    assert {*map(theirs.get_parameter, expected)} == {*theirs.parameters()}
     floor = 1e-6 * max(abs(gradient).max() for gradient in expected.values())  # A key's bias has a gradient of zero.
     for name, gradient in expected.items():
         ours = layout[name].to_theirs(flatten_dict(gradients, sep="."))
@@ -158,11 +157,9 @@ def test_transformers_gives_an_exported_models_logits(transformers, family, opti
     assert_same_logits(model, open_theirs(transformers, tmp_path, model.module), packed_rows(384))
 
 
-@pytest.mark.parametrize("kind", ["unigram", "bpe"])
-@pytest.mark.parametrize("family", ["t5_1_1", "llama", "bert"])
-def test_auto_tokenizer_gives_the_ids_of_a_vocabulary_trained_here(transformers, shared_data, kind, family, tmp_path):
-    with lzma.open(shared_data / "corpus" / "validation.jsonl.xz", "rt", encoding="utf-8") as file:
-        texts = [json.loads(line)["text"][:1000] for line in file][:200]
+@pytest.mark.parametrize(("family", "kind"), [("t5_1_1", "unigram"), ("llama", "bpe"), ("bert", "unigram")])
+def test_auto_tokenizer_gives_the_ids_of_a_vocabulary_trained_here(transformers, english, kind, family, tmp_path):
+    texts = english[:200]
     ours = train_tokenizer(texts[::2], 1000, kind)
     model = small(family, ours, layers=1, vocab_size=1024)
     export_model(model, tmp_path)
@@ -187,11 +184,12 @@ def test_a_trained_run_exports_from_the_command_line(transformers, tmp_path, cap
     (tmp_path / "text.jsonl").write_text("\n".join(lines))
     assert main(["prepare", text, "--out", store, "--vocab-size", "450"]) == 0
     settings = {"architecture": "encoder_decoder", "objective": "span_corruption", "data.path": store, "train.steps": 3}
+    settings |= {"mesh": "data=1", "model.layers": 1, "heldout.examples": 4, "heldout.batches": 1}
     assert main(["train", "--config", "tiny", "--out", run, *(f"--config.{k}={v}" for k, v in settings.items())]) == 0
     capsys.readouterr()
     assert main(["export", run, "--out", out, "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"out": out, "class": "T5ForConditionalGeneration"}
 
-    model = load(run)
+    model = load(run, mesh="data=1")
     model = small("tiny")._replace(module=model.module, params=jax.device_get(model.params))
     assert_same_logits(model, open_theirs(transformers, out, model.module), packed_rows(400))

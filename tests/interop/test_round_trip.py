@@ -10,6 +10,7 @@ from t5x_like.errors import UserError
 from t5x_like.interop import exporting
 from t5x_like.interop.exporting import export_model
 from t5x_like.interop.importing import describe, import_model
+from t5x_like.interop.pretrained import CLEAN_UP
 from tests.interop.small_models import CLASSES, assert_close, our_logits, packed_rows, small
 
 
@@ -25,6 +26,7 @@ def test_a_family_comes_back_bit_for_bit(family, tmp_path):
     assert describe(tmp_path)[0] == back.module
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_scales_that_the_class_lacks_move_into_the_weights(tmp_path):
     model = small("tiny", layers=1, positions="rope", scale_embeddings=True)
     assert export_model(model, tmp_path) == "LlamaForCausalLM"
@@ -32,6 +34,12 @@ def test_scales_that_the_class_lacks_move_into_the_weights(tmp_path):
     assert back.module.config.scale_attention
     assert not back.module.config.tie_embeddings
     assert_close(our_logits(back, packed_rows(384)), our_logits(model, packed_rows(384)))
+
+
+def test_t5s_clean_up_of_spaces_survives_beside_its_tokenizer(tmp_path):
+    export_model(small("t5_1_0", layers=1)._replace(generation={CLEAN_UP: True}), tmp_path)
+    assert CLEAN_UP not in (tmp_path / "generation_config.json").read_text()
+    assert import_model(tmp_path).generation[CLEAN_UP]
 
 
 def test_generation_settings_survive(tmp_path):

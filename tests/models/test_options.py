@@ -15,6 +15,7 @@ from t5x_like.models.layers import ACTIVATIONS
 from t5x_like.models.positions import alibi_bias, relative_bucket, rotate, sinusoids
 from t5x_like.models.transformer import Transformer, abstract_params
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 BASE = ModelConfig(layers=1, width=16, heads=4, mlp_size=24, vocab_size=20, max_positions=8)
 OPTIONS = [
     {"norm": "layer"},
@@ -79,9 +80,10 @@ def test_an_option_changes_the_logits_and_keeps_the_masks(option):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("option", OPTIONS, ids=str)
-def test_every_parameter_of_an_option_gets_a_gradient_in_both_stacks(option):
-    model = Transformer(dataclasses.replace(BASE, **option), "encoder_decoder")
+@pytest.mark.parametrize("first", range(6))
+def test_every_parameter_of_every_option_gets_a_gradient_in_both_stacks(first):
+    options = {name: value for option in OPTIONS[first::6] for name, value in option.items()}  # No two clash.
+    model = Transformer(dataclasses.replace(BASE, **options), "encoder_decoder")
 
     def loss(params):
         return jax.nn.log_softmax(model.apply({"params": params}, batch("encoder_decoder")))[0, :7, 1].sum()
