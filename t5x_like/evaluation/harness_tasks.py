@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,6 +43,7 @@ def run_harness(
         raise UserError("No task is named. Give some of the harness's, as in --tasks piqa,hellaswag.")
     if shots is not None and shots < 0:
         raise UserError(f"shots is {shots}. It must be at least 0.")
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Its bootstrap would fork, which can deadlock beside JAX.
     model = model if isinstance(model, HarnessModel) else HarnessModel(model)
     with _blamed(names), contextlib.redirect_stdout(sys.stderr):  # The harness prints notes of its own.
         manager = task_manager(names, include_path)
@@ -129,7 +132,13 @@ def local_tasks(manager: "TaskManager", name: str, data: str | Path, shots: int 
         # The harness opens every split that the task names, even those that it will not use.
         return datasets.DatasetDict(dict.fromkeys(filter(None, splits.values()), found[needed[0]].select([])) | found)
 
+    logging.getLogger("lm_eval.api.task").addFilter(_concerns_the_user)
     return [TaskFactory().build(entry, overrides={"custom_dataset": rows}, registry=manager.task_index)]
+
+
+def _concerns_the_user(record: logging.LogRecord) -> bool:
+    """A custom_dataset draws advice on --metadata, an option that our command lacks."""
+    return "Custom kwargs can be passed" not in record.getMessage()
 
 
 def _set_name(name: str, config: dict[str, Any], data: str | Path) -> str:

@@ -36,6 +36,7 @@ STORY = (
 PAIRS = [
     *(("Question: What colour is the sky?\nAnswer:", answer) for answer in (" blue", " a deep green", " blue")),
     ("The United States of", " America"),
+    ("translate English to German: The house is old.", " Das Haus"),
     ("It ends in a space ", "and goes on"),
     ("It ends in lines\n\n", "Next"),
     ("", "No context at all"),
@@ -117,7 +118,7 @@ def line(run, tmp_path):
 
 
 def test_the_command_scores_a_run_as_score_does_and_needs_no_torch(run, line, tmp_path, tmp_path_factory):
-    packages = tmp_path_factory.mktemp("packages")
+    packages = tmp_path_factory.mktemp("site-packages")  # By that name dill knows not to pickle whole modules.
     for path in Path(np.__file__).parents[1].iterdir():
         if not path.name.startswith(("torch", "transformers", "accelerate")):
             (packages / path.name).symlink_to(path)
