@@ -149,6 +149,5 @@ def _set_name(name: str, config: dict[str, Any], data: str | Path) -> str:
         raise UserError(f"The harness reads the hub or a folder. Leave out --data {data}, or give a folder.")
     if found := next((candidate for candidate in names if (home / candidate).is_dir()), None):
         return found
-    raise UserError(
-        f"{data} has no folder for the task '{name}'. Name one {' or '.join(dict.fromkeys(names))}, or leave out --data."
-    )
+    choices = " or ".join(dict.fromkeys(names))
+    raise UserError(f"{data} has no folder for the task '{name}'. Name one {choices}, or leave out --data.")

@@ -198,7 +198,7 @@ def _identity(name: str) -> str:
 
 def _scored(held_out: Names, data: sources.Data) -> dict[str, str]:
     """Each held-out set, and the suite or task that scores it."""
-    known, scored = {*sources.known_sets(data), *SUITES}, {}
+    known, scored = {*sources.known_sets(data), *SUITES}, dict[str, str]()
     for task in _names(held_out):
         name = split_style(task)[1]
         if task == name and name not in known and ":" not in name and not Path(name).expanduser().is_file():

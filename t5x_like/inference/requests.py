@@ -47,7 +47,7 @@ def continuations(
     with progress("Generating", len(requests), done=skip) as advance:
         for group in _chunks(range(skip, len(requests)), size * _SORTED_BATCHES):
             # Like lengths share a batch, and the longest go first so that a lack of memory shows at once.
-            found = {}
+            found: dict[int, list[Continuation]] = {}
             for chosen in _chunks(sorted(group, key=lambda index: -len(requests[index].inputs)), size):
                 batch = [requests[index] for index in chosen]
                 batch += [batch[0]._replace(most=0)] * (size - len(batch))

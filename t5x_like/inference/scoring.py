@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ def score_tokens(
             np.add.at(misses, owner[scored], ~np.asarray(found[1])[scored])
             advance(sum(map(len, rows)))
     scores = [Score(float(total), not missed) for total, missed in zip(logprob, misses, strict=True)]
-    return [scores[start:stop] for start, stop in zip(first, first[1:], strict=False)]
+    return [scores[start:stop] for start, stop in itertools.pairwise(first)]
 
 
 def _items(model: Model, request: Request, number: int, first: int) -> Iterator[_Item]:
