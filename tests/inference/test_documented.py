@@ -11,16 +11,25 @@ import t5x_like
 from t5x_like.cli.main import main
 from t5x_like.interop.importing import import_model
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("quick_compiles")]
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_python_example_runs():
-    pages = "".join((ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "docs/inference.md"))
-    blocks = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
-    (example,) = {block for block in blocks if "t5x_like.generate(" in block}  # Wherever it is shown, it is the same.
-    names = {}
-    exec(example, names)
+def names_after_example(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    (example,) = (block for block in blocks if "t5x_like.generate(" in block)
+    exec(example, names := {})
+    return names
+
+
+def test_the_readmes_example_runs():
+    names = names_after_example("README.md")
+    assert names["rome"] < names["paris"] < 0
+    assert names["text"].startswith(" the capital of")
+
+
+def test_the_manuals_example_runs():
+    names = names_after_example("docs/inference.md")
     assert names["no"] < names["yes"] < 0
     assert names["text"] == "Das Haus ist alt."
 
