@@ -39,7 +39,7 @@ SIZES = {
     "demo": Size(
         _SHRUNK
         | {"model.layers": 1, "model.width": 64, "model.heads": 2, "model.mlp_size": 128, "data.length": 64}
-        | {"train.steps": 300, "train.batch_size": 16, "train.learning_rate": 0.05, "train.warmup_steps": 100}
+        | {"train.steps": 200, "train.batch_size": 16, "train.learning_rate": 0.05, "train.warmup_steps": 70}
         | {"train.log_every": 10, "heldout.every": 50, "heldout.examples": 128, "heldout.batches": 2}
         | {"heldout.prefix_bytes": 96, "heldout.continuation_bytes": 24},
         {"data.input_length": 104, "data.target_length": 24, "train.batch_size": 8, "train.learning_rate": 0.01},
@@ -48,12 +48,12 @@ SIZES = {
     ),
     "cpu": Size(
         _SHRUNK
-        | {"model.layers": 2, "model.width": 128, "model.heads": 4, "model.mlp_size": 320, "data.length": 128}
-        | {"train.steps": 400, "train.batch_size": 16, "train.learning_rate": 0.03, "train.warmup_steps": 100}
-        | {"train.log_every": 10, "heldout.examples": 512, "heldout.prefix_bytes": 256},
-        {"data.input_length": 208, "data.target_length": 48, "train.batch_size": 8, "train.learning_rate": 0.005},
+        | {"model.layers": 2, "model.width": 128, "model.heads": 4, "model.mlp_size": 320, "data.length": 64}
+        | {"train.steps": 200, "train.batch_size": 16, "train.learning_rate": 0.03, "train.warmup_steps": 50}
+        | {"train.log_every": 10, "heldout.examples": 256, "heldout.batches": 2, "heldout.prefix_bytes": 192},
+        {"data.input_length": 104, "data.target_length": 24, "train.batch_size": 8, "train.learning_rate": 0.005},
         finetuning_limit=500,
-        evaluation_limit=32,
+        evaluation_limit=16,
     ),
     "gpu": Size(
         _SHRUNK
@@ -112,11 +112,11 @@ def get_grid(size: str = "") -> Grid:
         raise unknown("size of wang2022", size, SIZES)
     return Grid(
         name="wang2022",
-        description=f"The six cells of Wang et al. 2022 at size '{size}'. Each sees the same number of tokens.",
+        description=f"The six cells of Wang et al. 2022 at size '{size}'.",
         config="wang2022",
         overrides=SIZES[size].pretraining,
         axes={("architecture", "objective"): CELLS},
-        seeds=(0, 1) if size == "demo" else (0, 1, 2),
+        seeds=range(5 if size == "gpu" else 3),
         stages=stages(SIZES[size]),
         suites=("t0", "eai"),
         limit=SIZES[size].evaluation_limit,

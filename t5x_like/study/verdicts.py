@@ -25,6 +25,7 @@ class Lead(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
     guessing: bool = False  # No model in the comparison is known to differ from chance.
+    identical: bool = False  # They score the same on every example, so what differs between them has no effect.
 
 
 class Judgement(NamedTuple):
@@ -56,7 +57,7 @@ def decide(lead: Lead | None, within: float | None) -> Verdict:
     least, most = (0, math.inf) if within is None else (-within, within)
     if lead.high < least or lead.low > most:
         return Verdict.CONTRADICTED
-    vacuous = within is not None and lead.guessing  # Any two models that guess are level.
+    vacuous = within is not None and (lead.guessing or lead.identical)  # Level, whatever the claim is worth.
     return Verdict.REPRODUCED if least < lead.low and lead.high <= most and not vacuous else Verdict.NOT_RESOLVED
 
 

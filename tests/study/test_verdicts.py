@@ -97,5 +97,22 @@ def test_a_planted_difference_is_found_in_its_direction(seeds, least):
     assert sum(study["0>2"] is OPEN for study in studies) >= 19
 
 
+@pytest.mark.parametrize(("noise", "verdict"), [(0, OPEN), (1e-3, YES)])
+def test_a_change_that_has_no_effect_at_all_does_not_show_that_two_models_are_level(noise, verdict):
+    def cell(name, noise):
+        rng, runs = np.random.default_rng(0), []
+        for seed in range(3):
+            logprob = -rng.random(50) + noise * rng.normal(size=50)
+            found = SetResult({"prompt": {"id": np.arange(50), "logprob": logprob, "bytes": np.ones(50)}})
+            scores = suite_scores(Result("t0", {"set": found}))
+            runs.append(Run(Entry(name, {}, seed), State.FINISHED, suites={"t0": scores}))
+        return Cell("", name, "", "", None, runs)
+
+    level = Finding("1", "", (Comparison("pretrain/a", "pretrain/b", "t0/logprob", within=0.1),))
+    assert (
+        Evidence(Sweep("", None, [cell("a", 0), cell("b", noise)], [level])).judgements[False].findings["1"] is verdict
+    )
+
+
 def test_one_seed_never_gives_a_verdict():
     assert simulate(np.random.default_rng(0), [9, -9], 1, (0, 0, 0), examples=500) == {"0>1": OPEN}

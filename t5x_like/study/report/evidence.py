@@ -76,7 +76,8 @@ class Evidence:
             gaps = [first - second for first, second in zip(*sides, strict=True)]
 
         mean, margin = crossed_estimate([-measure.sign * measure.scale * gap for gap in gaps], confidence)
-        lead = Lead(mean) if margin is None else Lead(mean, mean - margin, mean + margin, all(at_chance))
+        identical = not any(gap.value or gap.resampled.any() for gap in gaps)
+        lead = Lead(mean) if margin is None else Lead(mean, mean - margin, mean + margin, all(at_chance), identical)
         return Answer(lead, len(seeds), tuple(means), tuple(at_chance))
 
     def _scores(self, cell: Cell, source: str, measure: Measure) -> tuple[dict[int, Score], float | None]:

@@ -43,8 +43,8 @@ def _race(adapted: Cell, scratch: Cell) -> list[Value | str]:
     seeds = len(curves[0].losses)
 
     def entry(found: Speedup) -> Value:
-        interval = words.speedup_interval(found) if seeds > 1 else "1 seed"
-        return Value(words.speedup(found), f"{interval}; loss {found.loss:.3f}")
+        interval = f"95%: {words.speedup_interval(found)}" if seeds > 1 else "1 seed"
+        return Value(words.speedup(found), f"{interval}; loss\N{NO-BREAK SPACE}{found.loss:.3f}")
 
     tokens = " vs ".join(words.short(side.tokens[-1]) for side in curves)
     return [str(seeds), tokens, entry(final_speedup(*curves)), entry(reached_speedup(*curves))]

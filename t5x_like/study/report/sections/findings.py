@@ -31,7 +31,8 @@ _PROXIES = (
 _READING = (
     "A lead is how much better the first model is, so positive agrees with “over” whatever the measure. Its interval "
     "is paired by seed and by example, and corrected for the number of comparisons. A speed-up's is over seeds only. "
-    "† marks a score that does not differ from chance; two such models are never called level."
+    "† marks a score that does not differ from chance; two such models are never called level, and nor "
+    "are two with identical scores, where what differs between them has no effect."
 )
 
 
@@ -73,6 +74,8 @@ def _overall(evidence: Evidence, finding: Finding, proxy: bool) -> Value:
     parts = [f"{counts[each]} of {len(questions)} {each}" for each in shown if len(counts) > 1]
     if all(answer.seeds == 1 for answer in answers):
         parts.append("one seed")
+    if all(answer.lead.identical for answer in answers):
+        parts.append("identical scores")
     if flagged := [answer for answer in answers if any(answer.at_chance)]:
         parts.append("scores at chance" if len(flagged) == len(answers) else "some scores at chance")
     return Value(verdict, "; ".join(parts), tone=_TONES[verdict])
@@ -157,8 +160,15 @@ def _ours(evidence: Evidence, judgement: Judgement, question: Question) -> list[
     digits = 1 if measure.percent else 3
     pairs = zip(answer.scores, answer.at_chance, strict=True)
     scores = " vs ".join(f"{measure.scale * score:.{digits}f}{'†' * flagged}" for score, flagged in pairs)
-    margin = f"± {lead.high - lead.value:.{digits}f}" if math.isfinite(lead.high) else ""
+    margin = "identical" if lead.identical else _margin(lead.high - lead.value, digits)
     if question.within is not None:
-        seeds += f"; margin {question.within:g}"
-    gap = Value(f"{lead.value:+.{digits}f}", margin)
+        seeds += f"; within\N{NO-BREAK SPACE}{question.within:g}"
+    gap = Value(f"{lead.value:+z.{digits}f}", margin)
     return [Value(scores, question.metric), gap, Value(verdict, seeds, tone=_TONES[verdict])]
+
+
+def _margin(size: float, digits: int) -> str:
+    """Few seeds give margins far wider than any score."""
+    if math.isinf(size):
+        return ""
+    return "±\N{NO-BREAK SPACE}" + (">100" if size > 100 else f"{size:.{digits}f}")

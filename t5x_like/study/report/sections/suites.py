@@ -98,7 +98,8 @@ def _column(cells: Sequence[Cell], name: str, measure: Measure, chance: float | 
         flag = "†" * (chance is not None and near_chance(scores[cell], chance))
         detail = "" if margin is None else f"± {measure.show(margin)}"
         peers = [measure.sign * peer.mean for peer in estimates.values()]
-        column[cell] = shaded(measure.show(mean) + flag, detail, measure.sign * mean, peers)
+        text = measure.show(mean) + flag
+        column[cell] = Value(text, detail) if flag else shaded(text, detail, measure.sign * mean, peers)
     return column
 
 
