@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +112,12 @@ def test_wang2022_at_full_size_has_the_budgets_and_recipe_of_the_paper(text_stor
     assert dataclasses.replace(tuned.train, steps=1) == dataclasses.replace(
         jobs["mtf_no_dropout", "causal_decoder-lm"].config.train, steps=1
     )
+
+
+def test_the_grid_in_the_docs_plans_as_the_text_says(quick, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/sweeps.md").read_text("utf-8")
+    (file := tmp_path / "documented.py").write_text(page.split("```python")[1].split("```")[0])
+    found = dry_run(load_grid(file), {"data.path": quick["data.path"]}, data=tmp_path)
+    assert [cell["stage"] for cell in found["cells"]] == [*["pretrain"] * 3, "to_lm", *["mtf"] * 3]
+    assert f"`{found['cells'][0]['cell']}`" in page
+    assert not any(cell["refused"] for cell in found["cells"])

@@ -86,10 +86,10 @@ def test_the_tables_hold_the_recorded_scores_and_scipys_interval(finished):
 def test_the_matrix_puts_each_cell_in_its_place(finished):
     table = grid.section(collect([finished.path])).blocks[3].blocks[0]
     assert table.header == ["", "prefix LM", "full LM", "span corruption"]
-    assert [[value.text[:3] for value in row] for row in table.values] == [
-        ["Non", "2.2", "", ""],
-        ["Cau", "", "2.0", ""],
-        ["Enc", "", "", "2.3"],
+    assert [[name.text[:3], *(x.text and round(float(x.text), 1) for x in row)] for name, *row in table.values] == [
+        ["Non", 2.2, "", ""],
+        ["Cau", "", 2.0, ""],
+        ["Enc", "", "", 2.3],
     ]
     assert [[value.best for value in row].count(True) for row in table.values] == [0, 1, 0]
 

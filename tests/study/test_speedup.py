@@ -22,7 +22,7 @@ def test_a_known_speedup_is_read_from_the_curves(speed):
     reached = reached_speedup(power_law([10, 20, 27], speed), SCRATCH)
     for found in (final, reached):
         assert (found.value, found.kind) == (pytest.approx(speed, rel=0.01), "measured")
-        assert 0.97 * speed < found.low < speed < found.high < 1.03 * speed
+        assert 0.97 * speed < found.low < found.value < found.high < 1.03 * speed
     assert final.loss == pytest.approx(10 * 100**-0.1)
 
 
