@@ -29,8 +29,10 @@ def with_mixtures(schedule: Schedule, data: Data, out: Path) -> Schedule:
         key = repr((tokenizer.fingerprint, stage.sets and list(stage.sets), stage.limit, stage.allow_held_out))
         if key not in mixtures:
             mixtures[key] = path = out / "mixtures" / hashlib.sha256(key.encode()).hexdigest()[:8]
-            rules = {"held_out": schedule.grid.suites, "allow_held_out": stage.allow_held_out}
-            prepare_multitask(data, tokenizer, path, sets=stage.sets, limit=stage.limit, **rules)
+            held, allow = schedule.grid.suites, stage.allow_held_out
+            prepare_multitask(
+                data, tokenizer, path, sets=stage.sets, limit=stage.limit, held_out=held, allow_held_out=allow
+            )
         return str(mixtures[key])
 
     recipes: dict[tuple[str, str], Recipe] = {}

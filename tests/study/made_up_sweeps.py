@@ -18,7 +18,14 @@ HOSTILE = "=cmd|<script>alert(1)</script> **b** [l](u) `c` _i_ $\\nope{$ 5% #1 ~
 
 def stream(pieces, segment, position, rank, horizon):
     special = [piece.startswith("<") for piece in pieces]
-    return dict(pieces=pieces, special=special, segment=segment, position=position, rank=rank, horizon=horizon)
+    return {
+        "pieces": pieces,
+        "special": special,
+        "segment": segment,
+        "position": position,
+        "rank": rank,
+        "horizon": horizon,
+    }
 
 
 def example(architecture, pieces=("▁한국어", "▁b", "▁c")):
@@ -52,7 +59,7 @@ def write_run(sweep, entry, level, probe="aaaaaaaa11", steps=(10, 20, 30, 40), c
     config = {"architecture": "causal_decoder", "objective": "lm", "train": {"steps": 40, "batch_size": 8}}
     config |= {"data": {"length": 64}, "heldout": {"batches": 2}} | entry.values | dict(changes)
     denoises, size = config["objective"] == "span_corruption", 1 + (config["architecture"] == "encoder_decoder")
-    cost = dict(parameters=size * 10**6, non_embedding_parameters=4000, tokens_per_step=512, flops_per_step=3e9)
+    cost = {"parameters": size * 10**6, "non_embedding_parameters": 4000, "tokens_per_step": 512, "flops_per_step": 3e9}
     run = sweep.run(entry)
     machine = {"versions": {"jax": "0.10.2"}, "device": "cpu", "devices": 1, "mesh": {"data": 1}}
     run.write("run", {"config": config, "data_fingerprint": "f00d", "cost": cost, **machine})
@@ -60,7 +67,14 @@ def write_run(sweep, entry, level, probe="aaaaaaaa11", steps=(10, 20, 30, 40), c
     rows = []
     for step in steps:
         now = level + 10 / step - 0.25 + entry.seed / 100
-        row = dict(step=step, loss=2 * now, tokens=512 * step, flops=3e9 * step, seconds=step, tokens_per_second=512)
+        row = {
+            "step": step,
+            "loss": 2 * now,
+            "tokens": 512 * step,
+            "flops": 3e9 * step,
+            "seconds": step,
+            "tokens_per_second": 512,
+        }
         if step % 20 == 0:
             row |= {"heldout_loss": 2 * now, "bits_per_byte": now}
             row |= {"native_bits_per_byte": now - 0.5} if denoises else {}

@@ -83,7 +83,7 @@ def test_a_grid_file_is_named_after_itself(tmp_path):
     (file := tmp_path / "widths.py").write_text(f"from t5x_like import Grid\ndef get_grid(): return Grid({WIDTHS})")
     assert (load_grid(file).name, load_grid(file).axes) == ("widths", WIDTHS)
     (other := tmp_path / "plain.py").write_text("def get_grid(): return {}")
-    with pytest.raises(UserError, match="must return a t5x_like.Grid, not dict"):
+    with pytest.raises(UserError, match=r"must return a t5x_like\.Grid, not dict"):
         load_grid(other)
 
 

@@ -61,7 +61,7 @@ def test_stages_that_need_task_data_are_skipped_and_recorded(first):
 def test_adaptations_that_change_nothing_add_up_to_one_long_run(first, quick, tmp_path):
     train(load_config("tiny", quick | {"train.steps": 12}), tmp_path / "whole")
     parts = [losses(first[0] / "base" / stage / "seed-0") for stage in ("", "more", "yet_more")]
-    assert sum(parts, []) == losses(tmp_path / "whole")
+    assert [loss for part in parts for loss in part] == losses(tmp_path / "whole")
 
 
 def test_the_same_sweep_again_trains_only_what_is_missing(moved, quick):

@@ -192,10 +192,11 @@ def _read_sweep(folder: SweepFolder, sweep_label: str, alone: bool) -> Sweep:
     labels = dict(zip(described, _first_distinct(list(described.values()), list(described)), strict=True))
     cells = []
     for (stage, name), runs in grouped.items():
-        config = next((run.record["config"] for run in grouped.get((PRETRAIN, name), ()) if run.record), {})
+        configs = (run.record["config"] for run in grouped.get((PRETRAIN, name), ()) if run.record)
+        config: dict[str, Any] = next(configs, {})
         began = {field: config.get(field) for field in ("architecture", "objective")}
         # Seeds that were scored on different text must not be averaged, so they become cells of their own.
-        probes = list(dict.fromkeys(run.probe for run in runs if run.probe is not None))
+        probes: list[str | None] = list(dict.fromkeys(run.probe for run in runs if run.probe is not None))
         for probe in probes or [None]:
             text = f" ({words.probe_name(probe)})" if probe and len(probes) > 1 else ""
             label = labels[name] + text + _stage_suffix(stage)

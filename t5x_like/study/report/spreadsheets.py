@@ -142,7 +142,7 @@ def _with_errors(scores: Mapping[str, Score | None]) -> dict[str, float]:
 
 
 def _outcome(run: Run) -> dict[str, Any]:
-    row = {"seed": run.entry.seed, "status": run.state.value, "probe": run.probe, "reason": run.reason}
+    row: dict[str, Any] = {"seed": run.entry.seed, "status": run.state.value, "probe": run.probe, "reason": run.reason}
     row |= _with_errors({measure.key: score for measure, score in run.scores.items()})
     for name, suite in run.suites.items():
         row |= _with_errors({f"{name}_{measure.key}": suite.score(measure) for measure in SUITE_MEASURES})

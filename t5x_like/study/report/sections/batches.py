@@ -30,8 +30,7 @@ def section(study: Study) -> Section | None:
         blocks: list[Block] = [Figure(name, mask_figure(example), "Attention mask."), *_rows(example)]
         if len(titles) > 2:
             blocks.append(Paragraph(f"The same in: {'; '.join(titles)}."))
-        layout = "card" if len(alike) <= _MOST_UNFOLDED else "folded"
-        cards.append(Group(blocks, layout, words.series(titles, most=2)))
+        cards.append(Group(blocks, "card" if len(alike) <= _MOST_UNFOLDED else "folded", words.series(titles, most=2)))
     return Section("Masks and batches", [Paragraph(_INTRODUCTION), *cards]) if cards else None
 
 
