@@ -30,7 +30,7 @@ def test_the_readmes_example_runs():
 
 def test_the_manuals_example_runs():
     names = names_after_example("docs/inference.md")
-    assert names["no"] < names["yes"] < 0
+    assert names["new"] < names["old"] < 0
     assert names["text"] == "Das Haus ist alt."
 
 
