@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-slow lint lock
+.PHONY: install demo test test-slow test-accelerator lint lock
 
 install: .venv/.installed
 
@@ -14,6 +14,11 @@ test: install
 
 test-slow: .venv/.oracles
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "oracle or slow" --durations=10
+
+# On a GPU or TPU, after `.venv/bin/pip install '.[cuda]'` or '.[tpu]'.
+test-accelerator: install
+	$(BIN)/t5x-like doctor
+	$(BIN)/pytest -m accelerator
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,11 +12,10 @@ import json
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from timing import median_seconds
 
 from t5x_like.batch import Batch
 from t5x_like.data.layouts import lay_out, row_shape
@@ -54,19 +53,6 @@ def batch_of(config: Config) -> Batch:
     vocabulary = Vocabulary(size, start=0, eos=1, sentinels=tuple(range(size - 100, size)))
     examples = objective(tokens, Random(0, np.arange(rows)), vocabulary)
     return lay_out(config.architecture, examples, np.arange(rows), row_shape(config.architecture, lengths)[0], start=0)
-
-
-def median_seconds(step: Callable[[], Any], wait: Callable[[Any], float], seconds: float) -> float:
-    """Of laps of about a second, within which steps are queued as in training."""
-
-    def lap(steps: int) -> float:
-        start = time.perf_counter()
-        assert np.isfinite(wait([step() for _ in range(steps)][-1]))
-        return (time.perf_counter() - start) / steps
-
-    lap(2)
-    steps = max(round(1 / (once := lap(1))), 1)
-    return statistics.median(lap(steps) for _ in range(max(round(seconds / steps / once), 3)))
 
 
 def ours(config: Config, batch: Batch, seconds: float) -> dict[str, Any]:

@@ -38,7 +38,6 @@ def attention(
 
 def _dense_bias(table: jax.Array, queries: Visibility, keys: Visibility | None) -> jax.Array:
     if keys is None and queries.branch is None:  # A segment's tokens are adjacent, so one matrix serves every row.
-        # Without the barrier, XLA on a CPU sums the gradient over rows and diagonals in one very slow pass.
-        return jax.lax.optimization_barrier(diagonals(table, queries.position.shape[1]))[None]
+        return diagonals(table, queries.position.shape[1])[None]
     distance, reach = (keys or queries).position[:, None, :] - queries.position[:, :, None], table.shape[1] // 2
     return table[:, distance.clip(-reach, reach) + reach].swapaxes(0, 1)

@@ -39,7 +39,9 @@ def diagonals(table: jax.Array, size: int, offset: jax.Array | int = 0) -> jax.A
     heads, reach = table.shape[0], table.shape[1] // 2
     line = table[:, (jnp.arange(1 - size, size + 1) + offset).clip(-reach, reach) + reach]
     # Reading repeated lines at a stride one short needs no gather, whose gradient would be a slow scatter.
-    return jnp.tile(line, (1, size))[:, : size * (2 * size - 1)].reshape(heads, size, 2 * size - 1)[:, :, size - 1 :]
+    # They are repeated by a product, since its gradient is several times quicker than a sum's on a CPU.
+    lines = jnp.einsum("hik,hkd->hid", jnp.ones((heads, size, 1), line.dtype), line[:, None], precision="highest")
+    return lines.reshape(heads, -1)[:, : size * (2 * size - 1)].reshape(heads, size, 2 * size - 1)[:, :, size - 1 :]
 
 
 def bias_tiles(table: jax.Array, block: int) -> jax.Array:

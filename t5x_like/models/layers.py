@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from t5x_like.kernels.product import dot_general
 from t5x_like.models.config import DropoutSite, ModelConfig
 from t5x_like.models.initialisers import Role, initialiser, on_axes
 
@@ -27,6 +28,7 @@ def dense(config: ModelConfig, features: int, axes: tuple[str | None, str | None
         use_bias=config.biases,
         dtype=config.compute_dtype,
         kernel_init=on_axes(initialiser(config, role), axes),
+        dot_general=dot_general,
         name=name,
     )
 

@@ -98,7 +98,9 @@ def sharded_params(model: Transformer, mesh: Mesh) -> Params:
             if axis and size % mesh.shape[axis]:
                 uneven.add(f"{axis}={mesh.shape[axis]} does not divide the {name} axis ({size})")
                 axis = None
-            spec.append(axis)
+            spec.append(axis if axis and mesh.shape[axis] > 1 else None)
+        while spec and spec[-1] is None:  # As jit spells its results, so that restored arrays need no new compilation.
+            spec.pop()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
 
     params = jax.tree.map(place, abstract_params(model), logical_axes(model))
