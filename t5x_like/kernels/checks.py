@@ -29,16 +29,22 @@ def check_attention(dtype: jnp.dtype, size: int, target: Target, biased: bool = 
     query, key, value = (random.normal(size=(1, heads, segment.size, size)) for heads in (2, 1, 1))
     arrays = [jnp.asarray(x, dtype) for x in (query / size**0.5, key, value)]
     bias = jnp.asarray(random.normal(size=(2, 41)), jnp.float32) if biased else None
-    functions = functools.partial(fused_attention, target=target), attention
-    return _compare(*(lambda q, k, v, b, f=f: f(q, k, v, visibility, None, b) for f in functions), (*arrays, bias))
+    return _compare(
+        lambda q, k, v, b: fused_attention(q, k, v, visibility, None, b, target=target),
+        lambda q, k, v, b: attention(q, k, v, visibility, None, b),
+        (*arrays, bias),
+    )
 
 
 def check_loss(dtype: jnp.dtype) -> Check:
     random = np.random.default_rng(0)
     hidden, kernel = jnp.asarray(random.normal(size=(2, 24, 16)), dtype), jnp.asarray(random.normal(size=(16, 50)) / 4)
     rest = random.integers(50, size=(2, 24)), random.integers(2, size=(2, 24)).astype(np.float32), 0.1, 1e-2
-    functions = functools.partial(chunked_loss, size=8), whole_loss
-    return _compare(*(lambda *arrays, f=f: f(Projection(*arrays), *rest)[0] for f in functions), (hidden, kernel))
+    return _compare(
+        lambda *arrays: chunked_loss(Projection(*arrays), *rest, size=8)[0],
+        lambda *arrays: whole_loss(Projection(*arrays), *rest)[0],
+        (hidden, kernel),
+    )
 
 
 def _compare(fast: Callable[..., jax.Array], reference: Callable[..., jax.Array], arguments: tuple[Any, ...]) -> Check:

@@ -1,4 +1,4 @@
-"""The loss a chunk of positions at a time. Each chunk's gradient is taken at once, so no logits are kept or recomputed."""
+"""The loss a chunk of positions at a time. A chunk's gradient is taken at once, so no logits are kept or redone."""
 
 import functools
 from typing import Any

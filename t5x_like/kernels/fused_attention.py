@@ -91,7 +91,7 @@ def _backward(target: Target, kept: Any, gradient: jax.Array) -> tuple[Any, ...]
     visible, bias, asking, asked, out = kept
     (tiles,), block, (batch, kv_heads, length, size) = bias.values(), target.block, asked.vectors.shape
     asking = asking._replace(values=gradient, mean=(gradient.astype(jnp.float32) * out).sum(axis=3))
-    outputs = [((size,), out.dtype)]
+    outputs: list[Any] = [((size,), out.dtype)]
     if "learned" in bias:
         outputs += [((tiles.shape[1] - 2, block), out.dtype), ((2, 1), jnp.float32)]
     for_query, *for_bias = _launch(flash.backward_queries, target, visible, tiles, asking, asked, outputs)
