@@ -31,6 +31,8 @@ class LiveSupply(Supply):
         if len(kinds) > 1:
             raise UserError(f"'{config.task}' mixes plain text with pairs of inputs and targets. Train in two stages.")
         self.has_inputs = kinds.pop()
+        if self.has_inputs:
+            self.inputs_end = all(task.output_features["inputs"].add_eos for task in self._tasks)
         self.has_validation = any("validation" in task.splits for task in self._tasks)
         self.fingerprint = f"live:{config.task}:{self.tokenizer.fingerprint}"
         self._lengths = {"inputs": config.input_length, "targets": config.target_length}

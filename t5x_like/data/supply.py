@@ -28,6 +28,7 @@ class Supply(abc.ABC):
     tokenizer: Tokenizer
     fingerprint: str
     has_inputs: bool  # Pairs, and not plain text.
+    inputs_end: bool | None = None  # Whether the pairs' inputs close with the end token.
     has_validation: bool
 
     @abc.abstractmethod
@@ -65,6 +66,8 @@ class StoredSupply(Supply):
         if len(kinds) > 1:
             raise UserError(f"{spec} mixes plain text with pairs of inputs and targets. Train on them in two stages.")
         self.has_inputs = kinds.pop()
+        if self.has_inputs:
+            self.inputs_end = all(source.splits["train"]["inputs"].add_eos for source, _ in self.sources)
         self.has_validation = any("validation" in source.splits for source, _ in self.sources)
         recipe = repr([[store.fingerprint for store, _ in stores], [f"{share:.6g}" for _, share in self.sources]])
         self.fingerprint = hashlib.sha256(recipe.encode()).hexdigest()[:16] if self.sources[1:] else first.fingerprint

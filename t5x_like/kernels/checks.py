@@ -39,7 +39,7 @@ def check_attention(dtype: jnp.dtype, size: int, target: Target, biased: bool = 
 def check_loss(dtype: jnp.dtype) -> Check:
     random = np.random.default_rng(0)
     hidden, kernel = jnp.asarray(random.normal(size=(2, 24, 16)), dtype), jnp.asarray(random.normal(size=(16, 50)) / 4)
-    rest = random.integers(50, size=(2, 24)), random.integers(2, size=(2, 24)).astype(np.float32), 0.1, 1e-2
+    rest: Any = random.integers(50, size=(2, 24)), random.integers(2, size=(2, 24)).astype(np.float32), 0.1, 1e-2
     return _compare(
         lambda *arrays: chunked_loss(Projection(*arrays), *rest, size=8)[0],
         lambda *arrays: whole_loss(Projection(*arrays), *rest)[0],

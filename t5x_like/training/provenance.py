@@ -91,6 +91,7 @@ def record(run: RunFolder, job: Job, mesh: Mesh, carried: dict[str, Any]) -> Non
     run.write("example", rows_of_step(job, 1, rows_spent=carried["rows"])[0])
     machine = {"device": jax.devices()[0].device_kind, "devices": mesh.size, "mesh": dict(mesh.shape)}
     facts = {"data_fingerprint": supply.fingerprint, "carried": carried, "cost": job.cost._asdict()}
+    facts["inputs_end"] = supply.inputs_end
     run.write("run", {"config": config.to_dict(), "imports": imports, **facts, **machine, "versions": versions()})
 
 

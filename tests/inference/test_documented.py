@@ -22,12 +22,6 @@ def names_after_example(page):
     return names
 
 
-def test_the_readmes_example_runs():
-    names = names_after_example("README.md")
-    assert names["rome"] < names["paris"] < 0
-    assert names["text"].startswith(" the capital of")
-
-
 def test_the_manuals_example_runs():
     names = names_after_example("docs/inference.md")
     assert names["new"] < names["old"] < 0

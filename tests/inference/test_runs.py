@@ -33,7 +33,7 @@ def train(folder, store, name="tiny", **fields):
     ("architecture", "add_eos", "exported_class"),
     [
         ("encoder_decoder", False, "T5ForConditionalGeneration"),
-        ("causal_decoder", False, "LlamaForCausalLM"),
+        ("causal_decoder", True, "LlamaForCausalLM"),
     ],
 )
 def test_a_run_and_its_export_answer_as_it_was_taught(tmp_path, architecture, add_eos, exported_class):
