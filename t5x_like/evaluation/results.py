@@ -147,8 +147,9 @@ def summary(results: Mapping[str, Result]) -> dict[str, dict[str, Any]]:
         for key, one in ({name: result} | (members if name in SUITES else {})).items():
             counts = sum((collections.Counter(each.counts) for each in one.sets.values()), collections.Counter())
             about = {"chance": one.chance, "examples": sum(len(each.ids) for each in one.sets.values()), **counts}
-            about["missing"] = list(one.missing) or None
-            found[key] = one.metrics | {field: value for field, value in about.items() if value is not None}
+            found[key] = {**one.metrics, **{field: value for field, value in about.items() if value is not None}}
+            if one.missing:
+                found[key]["missing"] = list(one.missing)
     return found
 
 
