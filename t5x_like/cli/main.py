@@ -6,6 +6,7 @@ Each command is a module of this package: its docstring is the help, and it has 
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -55,6 +56,8 @@ def _parser(wanted: str | None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a letter must not cost the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [_ConsoleHandler()], False
     log.setLevel(logging.INFO)
     try:
