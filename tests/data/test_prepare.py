@@ -41,7 +41,7 @@ def texts_of(store, split):
 
 def test_the_command_reports_what_it_stored(capsys):
     write("v.jsonl", ["unseen text", TEXTS[7]])
-    assert main(["prepare", "a.jsonl", "--validation", "v.jsonl", "--vocab-size", "430", "--out", "s", "--json"]) == 0
+    assert main(["prepare", "a.jsonl", "--validation", "v.jsonl", "--vocab-size", "420", "--out", "s", "--json"]) == 0
     printed = capsys.readouterr()
     summary, store = json.loads(printed.out), Store.open("s")
     assert texts_of(store, "train") == TEXTS
@@ -50,7 +50,7 @@ def test_the_command_reports_what_it_stored(capsys):
     assert summary["bytes"] == len("".join(TEXTS).encode())
     assert summary["tokens"] == sum(len(store.tokenizer.encode(text)) for text in TEXTS)
     assert summary["bytes_per_token"] == summary["bytes"] / summary["tokens"] > 1
-    assert (summary["fingerprint"], summary["vocab_size"], summary["shared_documents"]) == (store.fingerprint, 430, 1)
+    assert (summary["fingerprint"], summary["vocab_size"], summary["shared_documents"]) == (store.fingerprint, 420, 1)
     assert "also in training: 1" in printed.err
 
 
