@@ -17,6 +17,7 @@ from t5x_like.inference.decoding import Search
 from t5x_like.inference.model import Model
 from t5x_like.inference.requests import Request, bucket, context, continuations, gather
 from t5x_like.models.transformer import Params, Transformer
+from t5x_like.progress import log
 from t5x_like.runtime.mesh import batch_shards, shard_batch, use_mesh
 
 _MASK = re.compile(r"\[mask\]|<mask>|<extra_id_\d+>", re.IGNORECASE)
@@ -42,7 +43,10 @@ def fill_mask(model: Model, text: str, top: int = 5) -> list[list[Candidate]]:
         raise UserError("The text has no mask. Write <mask> where a word is missing.")
     vocabulary, parts = model.tokenizer.vocabulary, _MASK.split(text)
     is_encoder = model.module.architecture == "encoder"
-    by_sentinel = vocabulary.mask is None or (bool(vocabulary.sentinels) and "extra" in written[0].lower())
+    if model.objective in ("lm", "prefix_lm"):
+        log.warning(f"This run's objective, {model.objective}, has no masks, so the candidates may mean nothing.")
+    spans = {"span_corruption": True, "masked_lm": False}.get(model.objective or "", "extra" in written[0].lower())
+    by_sentinel = vocabulary.mask is None or (bool(vocabulary.sentinels) and spans)
     if not by_sentinel or is_encoder:
         marks = [] if vocabulary.mask is None else [vocabulary.mask] * len(written)
     else:
@@ -55,6 +59,8 @@ def fill_mask(model: Model, text: str, top: int = 5) -> list[list[Candidate]]:
     ids = _encode(model, parts, marks)
     if is_encoder:
         return _fill_in_place(model, ids, top)
+    if model.objective == "masked_lm":
+        return _fill_in_order(model, ids, top)
     inputs = model.framed(ids)
     inputs += [vocabulary.eos] * (inputs[-1] != vocabulary.eos)  # Denoising objectives end their inputs so.
     model.check_window(len(inputs), "The text")
@@ -96,6 +102,21 @@ def _fill_in_place(model: Model, ids: list[int], top: int) -> list[list[Candidat
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _best(module: Transformer, top: int, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     return jax.lax.top_k(jax.nn.log_softmax(jnp.asarray(module.apply({"params": params}, batch))), top)
+
+
+def _fill_in_order(model: Model, ids: list[int], top: int) -> list[list[Candidate]]:
+    """A decoder that learnt masked_lm writes the hidden tokens and no others."""
+    vocabulary = model.tokenizer.vocabulary
+    assert vocabulary.mask is not None and vocabulary.cls is not None and vocabulary.sep is not None
+    start = [vocabulary.start] * (model.module.architecture != "encoder_decoder")
+    inputs = [*start, vocabulary.cls, *ids, vocabulary.sep]
+    model.check_window(len(inputs), "The text")
+    search = Search(ends=(vocabulary.eos,), beams=max(top, 2))
+    filled: list[list[Candidate]] = []
+    for _ in range(ids.count(vocabulary.mask)):
+        found = _continue(model, Request(inputs, 1, given=[best.tokens[0] for best, *_ in filled]), search)
+        filled.append([_token(model, tokens[0], score) for tokens, score in found[:top]])
+    return filled
 
 
 def _fill_by_rewriting(model: Model, inputs: list[int], ids: list[int], top: int) -> list[list[Candidate]]:

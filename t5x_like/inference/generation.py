@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 from t5x_like.errors import UserError, unknown
@@ -72,6 +72,11 @@ def generate(model: Model, prompts: str | Sequence[str], **options: Unpack[Optio
 
 def generate_each(model: Model, prompts: Sequence[str], skip: int = 0, **options: Unpack[Options]) -> Iterator[str]:
     """Yields continuations as they become ready. `skip` resumes: it leaves out that many, and changes no other."""
+    if not isinstance(model, Model):
+        raise UserError(f"The model is a {type(model).__name__}. Give what t5x_like.load returns.")
+    for number, prompt in enumerate(prompts := list(prompts), 1):
+        if not isinstance(prompt, str):
+            raise UserError(f"Prompt {number:,} is {prompt!r:.40}. Give each prompt as a string.")
     inputs = [model.framed(ids) for ids in model.tokenizer.encode_batch(prompts)]
     decode, stops = model.tokenizer.decode, _stop_strings(options)
     cleans = model.generation.get(CLEAN_UP) and options.get("model_settings") is not False
@@ -128,7 +133,9 @@ def _check(asked: dict[str, Any]) -> None:
 
 def _stop_strings(options: Options) -> list[str]:
     stop = options.get("stop")
-    strings = [] if stop is None else [stop] if isinstance(stop, str) else list(stop)
+    strings = [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if not all(isinstance(string, str) for string in strings):
+        raise UserError(f"stop is {stop!r:.40}. Give a string, or a list of strings.")
     if not all(strings):
         raise UserError("A stop string is empty, which would stop every text before it began. Remove it.")
     return strings

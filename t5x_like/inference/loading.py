@@ -48,7 +48,9 @@ def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dt
         module, tokenizer = describe(name)
         like = {"params": sharded_params(module, mesh)}
         params = checkpoints.restore(run, checkpoints.pick_step(run, step), like)["params"]
-        return Model.trained_here(prepared(module), params, tokenizer, mesh, run.read("run").get("inputs_end"))
+        record = run.read("run")
+        model = Model.trained_here(prepared(module), params, tokenizer, mesh, inputs_end := record.get("inputs_end"))
+        return dataclasses.replace(model, objective=record["config"]["objective"] if inputs_end is None else None)
     if step is not None:
         raise UserError(f"A step picks one of a run's checkpoints, and {name} is not a run folder. Leave the step out.")
     found = importing.import_model(name)

@@ -20,6 +20,7 @@ class Model:
     frame: tuple[tuple[int, ...], tuple[int, ...]]
     decoder_start: int  # What an encoder-decoder's decoder reads first, and what stands in for an empty input.
     generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # Decoding settings that came with it.
+    objective: str | None = None  # A run's, unless it learnt from inputs and targets.
 
     @classmethod
     def trained_here(

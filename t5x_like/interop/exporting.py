@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +49,7 @@ def export_model(model: Pretrained, out: str | Path) -> str:
         safetensors.numpy.save_file(_their_tensors(model, match), partial / WEIGHTS, metadata={"format": "pt"})
         for file, content in {"generation_config.json": generation, "config.json": match.theirs}.items():
             (partial / file).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        shutil.copymode(partial / "config.json", partial / WEIGHTS)  # safetensors lets only the owner read it.
         # Nothing loads without config.json, so a folder that has it is whole.
         for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(out / path.name)

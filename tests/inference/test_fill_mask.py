@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -34,6 +35,14 @@ def test_a_mask_token_is_filled_as_the_decoder_rewrites_the_text(random_model, u
     scores = uncached(model, inputs, mask_tokenizer.encode(f"a{first[0].text}b"))
     assert_likeliest(first, scores[1])
     assert_likeliest(second, scores[3])
+
+
+def test_a_decoder_that_learnt_masked_lm_writes_the_hidden_tokens_alone(random_model, uncached, mask_tokenizer):
+    model = dataclasses.replace(random_model("encoder_decoder", tokenizer=mask_tokenizer), objective="masked_lm")
+    first, second = fill_mask(model, "a<mask>b<mask>c", top=3)
+    scores = uncached(model, mask_tokenizer.encode("<cls>a<mask>b<mask>c<sep>"), first[0].tokens)
+    assert_likeliest(first, scores[0])
+    assert_likeliest(second, scores[1])
 
 
 @pytest.mark.parametrize("architecture", ["noncausal_decoder", pytest.param("encoder_decoder", marks=pytest.mark.slow)])

@@ -180,6 +180,9 @@ def test_the_default_length_stops_at_the_window(model, uncached):
         ("a", {"temperature": float("nan")}, "temperature is nan"),
         ("a", {"min_new_tokens": 5, "max_new_tokens": 4}, "above max_new_tokens"),
         ("a", {"stop": ""}, "stop string is empty"),
+        ("a", {"stop": 13}, "stop is 13"),
+        ("a", {"stop": [13]}, "a list of strings"),
+        (["a", None], {}, "Prompt 2 is None"),
     ],
 )
 def test_mistakes_are_named(model, prompts, options, message):
@@ -188,6 +191,8 @@ def test_mistakes_are_named(model, prompts, options, message):
 
 
 def test_models_that_cannot_generate_are_refused(model, random_model):
+    with pytest.raises(UserError, match="load"):
+        generate("gpt2", "a")
     with pytest.raises(UserError, match="fill-mask"):
         generate(random_model("encoder"), "a")
     diverged = jax.tree.map(lambda x: jax.device_put(np.asarray(x) * np.nan, x.sharding), model.params)

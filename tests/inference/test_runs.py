@@ -51,6 +51,20 @@ def test_a_run_and_its_export_answer_as_it_was_taught(tmp_path, architecture, ad
     np.testing.assert_allclose(exported, [right, wrong], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "objective"), [("encoder_decoder", "span_corruption"), ("noncausal_decoder", "masked_lm")]
+)
+def test_a_run_fills_a_mask_in_the_way_that_it_learnt(tmp_path, mask_tokenizer, architecture, objective):
+    store = store_of(tmp_path, mask_tokenizer, targets=[letter * 200 for letter in "abcd"])
+    fields = {"architecture": architecture, "objective": objective, "model.layers": 1, "data.length": 16}
+    run = train(tmp_path, store, **fields, **{"train.steps": 300, "train.batch_size": 8})
+    model = t5x_like.load(run, mesh="data=1")
+    for letter in "ac":
+        found, other = (t5x_like.fill_mask(model, letter * 9 + gap, top=1) for gap in ("<mask>", "<extra_id_0>"))
+        assert found == other
+        assert set(found[0][0].text) == {letter}
+
+
 def test_a_run_that_no_class_can_express_is_refused_by_the_command(tmp_path, capsys):
     run = train(tmp_path, store_of(tmp_path, targets=["some text"]), **{"model.layers": 1})
     assert main(["export", str(run), "--out", str(tmp_path / "out")]) == 2

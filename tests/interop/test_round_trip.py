@@ -70,6 +70,11 @@ def test_a_model_that_no_class_can_express_is_refused_by_option(family, options,
     assert not (tmp_path / "out").exists()
 
 
+def test_whoever_can_read_the_config_can_read_the_weights(tmp_path):
+    export_model(small("gpt2", layers=1), tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
 def test_export_overwrites_nothing(tmp_path):
     (tmp_path / "config.json").write_text("mine")
     with pytest.raises(UserError, match="not an empty folder"):
