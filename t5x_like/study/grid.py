@@ -41,6 +41,13 @@ class Grid:
     name: str = "grid"
 
     def __post_init__(self) -> None:
+        for field in ("axes", "overrides"):
+            if not isinstance(values := getattr(self, field), Mapping):
+                raise UserError(f"The grid's {field} is {values!r}. Give a dict whose keys are config fields.")
+        if not isinstance(self.exclude, Sequence) or not all(isinstance(rule, Mapping) for rule in self.exclude):
+            raise UserError(f"The grid's exclude is {self.exclude!r}. Give a list of dicts.")
+        if "seed" in self.overrides:
+            raise UserError("The seed is not an override. List the seeds in the grid's `seeds`.")
         for field, kind in (("seeds", int), ("learning_rates", int | float), ("stages", Stage), ("suites", str)):
             values = getattr(self, field)
             if isinstance(values, str) or not isinstance(values, Sequence):
@@ -67,7 +74,9 @@ class Grid:
     def cell_values(self) -> list[dict[str, Any]]:
         choices, runs, seen = [], len(self.seeds), set[str]()
         for axis, values in self.axes.items():
-            fields = (axis,) if isinstance(axis, str) else axis
+            fields = axis if isinstance(axis, tuple) else (axis,)
+            if not all(isinstance(field, str) for field in fields):
+                raise UserError(f"An axis is named {axis!r}. Name it after a config field, or a tuple of them.")
             if twice := seen.intersection(fields):
                 raise UserError(f"{twice.pop()} is in two axes of the grid. Keep it in one.")
             seen.update(fields)

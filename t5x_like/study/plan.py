@@ -95,7 +95,7 @@ def _pretraining(grid: Grid, overrides: Mapping[str, Any], supply_of: SupplyOf) 
     def job_of(config: Config) -> Job:
         return Job.of(config, supply_of(config.data, config.imports))
 
-    recipes, first = [], None
+    recipes, first, firsts = [], None, dict[int, Job]()
     for values in cells:
         recipe = Recipe(cell_name(values), values, Stage(PRETRAIN), picked_rate=bool(grid.learning_rates))
         try:
@@ -110,7 +110,10 @@ def _pretraining(grid: Grid, overrides: Mapping[str, Any], supply_of: SupplyOf) 
         first = first or job
         budget = budgets.spent(job if "train.steps" in values else first, grid.match)
         job = budgets.with_steps(job, budget, grid.match, job_of)
-        _compare(recipe, "FLOPs" if grid.match == "flops" else "tokens", budgets.spent(job, grid.match), budget)
+        # An axis of steps leaves nothing to adjust, but cells that share a value of it should still cost the same.
+        peer = firsts.setdefault(job.config.train.steps, job) if "train.steps" in values else first
+        found, wanted = (budgets.spent(each, grid.match) for each in (job, peer))
+        _compare(recipe, "FLOPs" if grid.match == "flops" else "tokens", found, wanted)
         recipes.append(dataclasses.replace(recipe, job=job, examples=config.train.batch_size, budget=budget))
     return recipes
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import filelock
 
 from t5x_like.errors import UserError
+from t5x_like.evaluation.continuation import CHOICES, make_probe
 from t5x_like.evaluation.evaluate import evaluate
 from t5x_like.evaluation.sources import Data
 from t5x_like.progress import log, progress
 from t5x_like.records import write_atomically
-from t5x_like.runtime.mesh import make_mesh
+from t5x_like.runtime.mesh import batch_shards, make_mesh
 from t5x_like.study import ledger, rates, task_data
 from t5x_like.study.grid import Grid
 from t5x_like.study.plan import Recipe
@@ -61,8 +62,19 @@ def _check(schedule: Schedule) -> None:
     jobs = [recipe.job for recipe in schedule.due if recipe.job and not recipe.parent]
     if not all(job.loader.supply.has_validation for job in jobs):
         raise UserError("Cells are compared on held-out text, and the data has no validation split. Give it one.")
-    for mesh in {job.config.mesh for job in jobs}:
-        make_mesh(mesh)
+    for job in {(job.config.data, job.config.heldout): job for job in jobs}.values():
+        heldout = job.config.heldout
+        if not make_probe(job.loader.supply, heldout.examples, heldout.prefix_bytes, heldout.continuation_bytes):
+            raise UserError(
+                f"Cells are compared on held-out text, and the validation split gives fewer than {CHOICES} examples. "
+                "Prepare more validation text, or lower heldout.prefix_bytes and heldout.continuation_bytes."
+            )
+    meshes = {mesh: make_mesh(mesh) for mesh in {job.config.mesh for job in jobs}}
+    if not any(
+        job.config.train.batch_size % (batch_shards(meshes[job.config.mesh]) * job.config.train.microbatches) == 0
+        for job in jobs
+    ):
+        jobs[0].learner(meshes[jobs[0].config.mesh])  # Refuses, with the cause.
     if schedule.grid.learning_rates:
         rates.spare_probe(jobs[0])
 

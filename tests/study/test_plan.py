@@ -31,6 +31,16 @@ def test_equal_flops_give_the_wider_model_fewer_steps(long):
     assert wide["flops"] == pytest.approx(narrow["flops"], rel=0.002)
 
 
+def test_an_axis_of_steps_that_keeps_flops_from_matching_gets_a_warning(quick, monkeypatch):
+    monkeypatch.setattr("t5x_like.study.plan.log.warning", (warnings := []).append)
+    overrides = {field: value for field, value in quick.items() if field not in ("model.width", "train.steps")}
+    axes = {"model.width": [32, 64], "train.steps": [10, 20]}
+    plan(Grid(axes, match="tokens"), overrides)
+    assert not warnings
+    plan(Grid(axes, match="flops"), overrides)
+    assert [warning.split()[0] for warning in warnings] == ["width=64-steps=10", "width=64-steps=20"]
+
+
 def test_equal_parameters_shrink_the_encoder_decoder(long):
     larger = {"model.layers": 2, "model.mlp_size": 512}
     decoder, both = (recipe.job for recipe in plan(Grid(PAIR, match="parameters"), long | larger))

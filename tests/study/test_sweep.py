@@ -9,6 +9,8 @@ import pytest
 
 from t5x_like import Adapt, Finetune, Grid, report, sweep, train
 from t5x_like.cli.main import main
+from t5x_like.data.store import Store
+from t5x_like.data.store_writer import write_store
 from t5x_like.errors import UserError
 from t5x_like.runtime.config import load_config
 from t5x_like.runtime.run_folder import RunFolder
@@ -99,6 +101,22 @@ def test_a_folder_that_is_in_use_or_is_a_run_is_refused(moved, quick):
         sweep(GRID, moved, quick)
     with pytest.raises(UserError, match="is a run or a store"):
         sweep(GRID, moved / "base/seed-0", quick)
+
+
+def test_a_batch_that_no_cell_can_divide_stops_the_sweep_at_once(quick, tmp_path):
+    with pytest.raises(UserError, match="must be a multiple of 3"):
+        sweep(GRID, tmp_path / "out", quick | {"train.microbatches": 3})
+    assert not (tmp_path / "out").exists()
+
+
+def test_too_little_held_out_text_to_compare_on_stops_the_sweep_at_once(quick, text_store, english, tmp_path):
+    tokenizer = Store.open(text_store).tokenizer
+    ids = tokenizer.encode_batch([*english[:5], "One short line of text."])
+    splits = {"train": {"targets": ids[:-1]}, "validation": {"targets": ids[-1:]}}
+    store = write_store(tmp_path / "store", tokenizer, {"english": splits})
+    with pytest.raises(UserError, match="Prepare more validation text"):
+        sweep(GRID, tmp_path / "out", quick | {"data.path": str(store.path)})
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_failed_cell_takes_its_later_stages_with_it_and_no_others(quick, tmp_path):
