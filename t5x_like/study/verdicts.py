@@ -51,14 +51,18 @@ def judge(findings: Sequence[Finding], lead: Callable[[Question, float], Lead | 
 
 
 def decide(lead: Lead | None, within: float | None) -> Verdict:
-    """The claim is a range of leads. It is reproduced if the interval lies inside it, and contradicted if outside."""
+    """The claim is a range of leads. It is reproduced if the interval lies inside it, and contradicted if outside.
+
+    An interval leaves out its ends. That matters for curves of equal length, which bound a speed-up by exactly 1.
+    """
     if lead is None:
         return Verdict.NOT_RUN
     least, most = (0, math.inf) if within is None else (-within, within)
-    if lead.high < least or lead.low > most:
+    if (lead.low < least and lead.high <= least) or lead.low > most:
         return Verdict.CONTRADICTED
     vacuous = within is not None and (lead.guessing or lead.identical)  # Level, whatever the claim is worth.
-    return Verdict.REPRODUCED if least < lead.low and lead.high <= most and not vacuous else Verdict.NOT_RESOLVED
+    inside = least <= lead.low and least < lead.high <= most
+    return Verdict.REPRODUCED if inside and not vacuous else Verdict.NOT_RESOLVED
 
 
 def combine(verdicts: Iterable[Verdict]) -> Verdict:

@@ -10,6 +10,7 @@ from t5x_like.study.findings import Comparison, Finding
 from t5x_like.study.report.evidence import Evidence
 from t5x_like.study.report.results import Cell, Run, State, Sweep
 from t5x_like.study.report.suite_scores import suite_scores
+from t5x_like.study.speedup import Curves, final_speedup, reached_speedup
 from t5x_like.study.sweep_folder import Entry
 from t5x_like.study.verdicts import ERROR_RATE, Lead, Verdict, combine, decide, judge
 
@@ -35,6 +36,15 @@ NOISES = {"seeds": (0.5, 0, 0), "examples": (0, 2, 0), "cell by example": (0, 0,
 )
 def test_a_verdict_needs_the_whole_interval_on_one_side(lead, better, level):
     assert (decide(lead, None), decide(lead, within=1)) == (better, level)
+
+
+@pytest.mark.parametrize("speedup", [final_speedup, reached_speedup])
+@pytest.mark.parametrize(("extra_loss", "verdict"), [(1, NO), (0, OPEN), (-1, YES)])
+def test_an_adaptation_as_long_as_its_baseline_can_get_either_verdict(speedup, extra_loss, verdict):
+    tokens, noise = np.array([100.0, 200, 300]), np.array([[0.01], [0], [-0.01]])
+    losses = np.tile([3.0, 2.9, 2.8], (3, 1))
+    found = speedup(Curves(tokens, losses + extra_loss + noise), Curves(tokens, losses))
+    assert decide(Lead(found.value - 1, found.low - 1, found.high - 1), None) is verdict
 
 
 def test_a_finding_claims_all_of_its_comparisons():
