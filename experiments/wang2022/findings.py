@@ -75,11 +75,10 @@ FINDINGS = (
     },
     {
         "name": "4a",
-        "claim": "After multitask finetuning, the encoder-decoder with span corruption is best.",
-        "note": "On EAI-Eval the paper has the non-causal decoder with span corruption close behind it.",
+        "claim": "After multitask finetuning, the encoder-decoder with span corruption is best on T0-Eval, and on "
+        "EAI-Eval beats all but the non-causal decoder with span corruption.",
         "comparisons": [
             *(better(f"mtf/{ED_MLM}", f"mtf/{cell}", "t0") for cell in (ND_MLM, ND_PLM, CD_FLM, CD_MLM, ED_PLM)),
-            level(f"mtf/{ED_MLM}", f"mtf/{ND_MLM}", "eai"),
             *(better(f"mtf/{ED_MLM}", f"mtf/{cell}", "eai") for cell in (CD_FLM, ND_PLM, CD_MLM, ED_PLM)),
         ],
     },
@@ -87,6 +86,12 @@ FINDINGS = (
         "name": "4b",
         "claim": "After finetuning, the non-causal decoder with span corruption beats the remaining four on T0-Eval.",
         "comparisons": [better(f"mtf/{ND_MLM}", f"mtf/{cell}", "t0") for cell in (ND_PLM, CD_FLM, CD_MLM, ED_PLM)],
+    },
+    {
+        "name": "4c",
+        "claim": "After finetuning, the encoder-decoder and the non-causal decoder with span corruption are level on "
+        "EAI-Eval.",
+        "comparisons": [level(f"mtf/{ED_MLM}", f"mtf/{ND_MLM}", "eai")],
     },
     {
         "name": "5a",

@@ -6,6 +6,7 @@ import pytest
 
 from t5x_like.errors import UserError
 from t5x_like.study.findings import Question, read_findings
+from t5x_like.study.verdicts import Lead, Verdict, judge
 
 FINDINGS = runpy.run_path(str(Path(__file__).parents[2] / "experiments/wang2022/findings.py"))["FINDINGS"]
 COMPARISON = {"first": "pretrain/a", "second": "mtf/b", "metric": "t0/acc"}
@@ -51,7 +52,7 @@ def test_a_malformed_finding_is_refused(findings, message):
 
 def test_the_papers_findings_are_plain_json_and_all_there():
     findings = read_findings(json.loads(json.dumps(FINDINGS)))
-    assert {int(each.name.rstrip("ab")) for each in findings} == set(range(1, 15))
+    assert {int(each.name.rstrip("abc")) for each in findings} == set(range(1, 15))
     assert all(comparison.proxy for each in findings for comparison in each.comparisons)
 
 
@@ -64,9 +65,15 @@ def test_the_papers_numbers_bear_out_its_own_claims():
                 assert first > second if comparison.within is None else abs(first - second) <= comparison.within
 
 
+def test_a_wider_lead_does_not_contradict_that_a_model_is_best():
+    (best,) = (each for each in read_findings(FINDINGS) if each.name == "4a")
+    for proxy in (False, True):
+        assert judge([best], lambda *_: Lead(10, 9, 11), proxy).findings == {"4a": Verdict.REPRODUCED}
+
+
 def test_the_numbers_are_those_of_the_papers_tables(shared_data):
     if not (file := shared_data.parent / "notes/wang_results.json").is_file():
-        pytest.skip("needs the paper's tables in ../shared/notes")
+        pytest.skip(f"needs the paper's tables as {file.name}")
     tables = json.loads(file.read_text())
     short = {"causal_decoder": "CD", "noncausal_decoder": "ND", "encoder_decoder": "ED"}
     short |= {"lm": "FLM", "prefix_lm": "PLM", "span_corruption": "MLM"}
