@@ -95,6 +95,8 @@ def crossed_estimate(scores: Sequence[Score], confidence: float = 0.95) -> Estim
 def near_chance(scores: Sequence[Score], chance: float) -> bool:
     """Whether the 95% interval of the mean includes `chance`. A lone seed's interval is over examples only."""
     mean, margin = crossed_estimate(scores)
+    if mean in (0, 1):  # All wrong or all right has no spread, so take the odds that guessing does the same.
+        return (chance if mean else 1 - chance) ** scores[0].examples >= 0.025
     if margin is None and scores[0].examples > 1:
         margin = critical_value(scores[0].examples - 1, 0.95) * scores[0].stderr
     return margin is None or abs(mean - chance) <= margin + 1e-9

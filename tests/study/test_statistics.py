@@ -77,3 +77,11 @@ def test_guessing_is_flagged_and_skill_is_not(seeds):
     flagged = [near_chance(by_seed(rng.random((seeds, 200)) < 0.25), 0.25) for _ in range(200)]
     assert np.mean(flagged) >= 0.9
     assert not near_chance(by_seed(rng.random((seeds, 200)) < 0.5), 0.25)
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+@pytest.mark.parametrize("examples", [4, 8, 16])
+@pytest.mark.parametrize(("right", "chance"), [(0, 0.25), (1, 0.5)])
+def test_a_few_answers_that_are_all_alike_are_flagged_as_an_exact_test_would(seeds, examples, right, chance):
+    exact = scipy.stats.binomtest(right * examples, examples).proportion_ci()
+    assert near_chance(by_seed(np.full((seeds, examples), right)), chance) == (exact.low <= chance <= exact.high)
