@@ -110,6 +110,8 @@ def theirs(config: Config, batch: Batch, seconds: float, on_gpu: bool) -> dict[s
         heads = {"num_attention_heads": c.heads, "num_key_value_heads": c.key_heads}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=c.vocab_size, **sizes, **heads))
         inputs = labels
+        # Under torch.compile it would build a dense mask, and so lose its flash kernel. None means causal.
+        transformers.models.llama.modeling_llama.create_causal_mask = lambda **_: None
     model, inputs = model.to(device).train(), inputs.to(device).long()
     optimiser = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.0, fused=True)
     forward = torch.compile(model) if on_gpu else model
@@ -153,7 +155,9 @@ def main() -> None:
         return
 
     platform, results = in_own_process("-c", "import jax; print(jax.default_backend())"), {}
-    for name in args.cases or [name for name, case in CASES.items() if case.platform == platform]:
+    if not (names := args.cases or [name for name, case in CASES.items() if case.platform == platform]):
+        sys.exit(f"No case is meant for a {platform}. Name some with --cases.")
+    for name in names:
         command = __file__, f"--seconds={args.seconds}", "--cases", name, "--side"
         sides = CASES[name].sides
         rounds = [{side: json.loads(in_own_process(*command, side)) for side in sides} for _ in range(args.rounds)]
@@ -161,7 +165,11 @@ def main() -> None:
         rates = {side: statistics.median(found[side]["tokens_per_second"] for found in rounds) for side in sides}
         results[name] = rates | {"details": rounds}
         for side, rate in rates.items():
-            print(f"{name} {side}: {rate:,.0f} tokens/s; ours is {rates['ours'] / rate:.2f}x", file=sys.stderr)
+            line = f"{name} {side}: {rate:,.0f} tokens/s; ours is {rates['ours'] / rate:.2f}x"
+            if side != "transformers":
+                more = "; {attention} attention, {bytes:,} bytes, {share_of_matmul_rate:.0%} of the matmul rate"
+                line += more.format(**rounds[0][side])
+            print(line, file=sys.stderr)
     if args.json:
         print(json.dumps(results))
 

@@ -38,7 +38,7 @@ _SHRUNK = {"model.vocab_size": None, "model.remat": "none", "model.scan": False,
 SIZES = {
     "demo": Size(
         _SHRUNK
-        | {"model.layers": 1, "model.width": 64, "model.heads": 2, "model.mlp_size": 128, "data.length": 64}
+        | {"model.layers": 2, "model.width": 64, "model.heads": 2, "model.mlp_size": 128, "data.length": 64}
         | {"train.steps": 200, "train.batch_size": 16, "train.learning_rate": 0.05, "train.warmup_steps": 70}
         | {"train.log_every": 10, "heldout.every": 50, "heldout.examples": 128, "heldout.batches": 2}
         | {"heldout.prefix_bytes": 96, "heldout.continuation_bytes": 24},

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from t5x_like.batch import Architecture, Batch, Examples, InPlace, RowShape
+from t5x_like.batch import Architecture, Batch, Examples, InPlace, Pair, Ragged, RowShape
 from t5x_like.data.config import DataConfig
 from t5x_like.data.layouts import lay_out, row_shape
 from t5x_like.data.supply import StoredSupply, Supply
@@ -50,20 +50,27 @@ class Loader:
         for start, tokens in zip(itertools.count(first, count), text):
             random = Random(seed, np.arange(start, start + count))
             examples = self.objective(tokens, random, self.supply.tokenizer.vocabulary)
-            self._check(examples, row)
+            self._check(examples, row, ids=start == first)
             yield examples, row
 
-    def _check(self, examples: Examples, row: np.ndarray) -> None:
+    def _check(self, examples: Examples, row: np.ndarray, ids: bool) -> None:
         """An objective may be a user's own, and a wrong length would otherwise fail far from its cause."""
+        name, size = type(self.objective).__name__, self.supply.tokenizer.vocabulary.size
+        sides = examples[:1] if isinstance(examples, InPlace) else examples if isinstance(examples, Pair) else [None]
+        for side in sides:
+            if not isinstance(side, Ragged) or side.values.dtype.kind not in "iu" or len(side.values) != len(row):
+                raise UserError(f"{name} must return a Pair or InPlace of Ragged integers, with a row for each it got.")
+            if ids and side.flat.size and not 0 <= side.flat.min() <= side.flat.max() < size:
+                raise UserError(f"{name} gave ids from {side.flat.min()} to {side.flat.max()}. Keep them under {size}.")
         if isinstance(examples, InPlace):
             found = examples.tokens.lengths, (examples.tokens.valid & (examples.weights > 0)).sum(axis=1)
         else:
             found = examples.inputs.lengths, examples.targets.lengths
-        for name, lengths in zip(("inputs", "targets"), found, strict=True):
-            if (longest := int(np.bincount(row, lengths).max())) > getattr(self.lengths, name):
+        for field, lengths in zip(("inputs", "targets"), found, strict=True):
+            if (longest := int(np.bincount(row, lengths).max())) > getattr(self.lengths, field):
                 raise UserError(
-                    f"{type(self.objective).__name__} gave {name} of {longest} tokens, and its lengths() states at "
-                    f"most {getattr(self.lengths, name)}. Make the two agree."
+                    f"{name} gave {field} of {longest} tokens, and its lengths() states at "
+                    f"most {getattr(self.lengths, field)}. Make the two agree."
                 )
 
 

@@ -49,7 +49,8 @@ def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dt
         like = {"params": sharded_params(module, mesh)}
         params = checkpoints.restore(run, checkpoints.pick_step(run, step), like)["params"]
         record = run.read("run")
-        model = Model.trained_here(prepared(module), params, tokenizer, mesh, inputs_end := record.get("inputs_end"))
+        inputs_end, document_ends = record.get("inputs_end"), record.get("document_ends", False)
+        model = Model.trained_here(prepared(module), params, tokenizer, mesh, inputs_end, document_ends)
         return dataclasses.replace(model, objective=record["config"]["objective"] if inputs_end is None else None)
     if step is not None:
         raise UserError(f"A step picks one of a run's checkpoints, and {name} is not a run folder. Leave the step out.")

@@ -24,15 +24,24 @@ class Model:
 
     @classmethod
     def trained_here(
-        cls, module: Transformer, params: Params, tokenizer: Tokenizer, mesh: Mesh, inputs_end: bool | None = None
+        cls,
+        module: Transformer,
+        params: Params,
+        tokenizer: Tokenizer,
+        mesh: Mesh,
+        inputs_end: bool | None = None,
+        document_ends: bool = False,
     ) -> "Model":
         """A model that reads its inputs the way our layouts present them.
 
         `inputs_end` says whether its data's inputs closed with the end token. It is None for plain text.
+        With `document_ends`, that token meant the end of a document there, so no prompt may close with it.
         """
         vocabulary, (before, after) = tokenizer.vocabulary, tokenizer.frame
         if inputs_end is not None:
             before, after = (), (vocabulary.eos,) * inputs_end
+        elif document_ends:
+            before, after = (), ()
         if module.architecture in ("causal_decoder", "noncausal_decoder"):
             before, after = (vocabulary.start,), after if inputs_end else ()
         elif module.architecture == "encoder" and vocabulary.cls is not None and vocabulary.sep is not None:

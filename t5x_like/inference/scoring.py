@@ -57,7 +57,10 @@ def score(model: Model, pairs: Iterable[tuple[str, str]], *, batch_tokens: int |
 
     The two are tokenised apart. Inputs get the model's special tokens, and targets get none.
     """
-    encode = model.tokenizer.encode
+    pairs, encode = list(pairs), model.tokenizer.encode
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or [isinstance(text, str) for text in pair] != [True, True]:
+            raise UserError(f"score takes a list of (inputs, targets) pairs of text, and one item is {pair!r:.80}.")
     requests = [Request(model.framed(encode(inputs)), [encode(targets)]) for inputs, targets in pairs]
     return [only.logprob for (only,) in score_tokens(model, requests, batch_tokens=batch_tokens)]
 

@@ -21,28 +21,28 @@ class Check(NamedTuple):
 
 
 @functools.cache
-def check_attention(dtype: jnp.dtype, size: int, target: Target, biased: bool = True) -> Check:
+def check_attention(dtype: jnp.dtype, size: int, target: Target, reach: int = 128, learned: bool = True) -> Check:
     """Two packed examples with prefixes, padding, grouped queries, and both near and far biases."""
     random, first = np.random.default_rng(0), 3 * target.block + 5
     segment = np.repeat([[1, 2, 0]], [first, target.block, 3], axis=1)
     visibility = masks.prefix(segment, np.arange(segment.size)[None] - first * (segment == 2), first - 20)
     query, key, value = (random.normal(size=(1, heads, segment.size, size)) for heads in (2, 1, 1))
     arrays = [jnp.asarray(x, dtype) for x in (query / size**0.5, key, value)]
-    bias = jnp.asarray(random.normal(size=(2, 41)), jnp.float32) if biased else None
+    bias = jnp.asarray(random.normal(size=(2, 2 * reach + 1)), jnp.float32) if reach else None
     return _compare(
-        lambda q, k, v, b: fused_attention(q, k, v, visibility, None, b, target=target),
-        lambda q, k, v, b: attention(q, k, v, visibility, None, b),
-        (*arrays, bias),
+        lambda q, k, v, b: fused_attention(q, k, v, visibility, None, b if learned else bias, target=target),
+        lambda q, k, v, b: attention(q, k, v, visibility, None, b if learned else bias),
+        (*arrays, bias if learned else None),
     )
 
 
 def check_loss(dtype: jnp.dtype) -> Check:
     random = np.random.default_rng(0)
     hidden, kernel = jnp.asarray(random.normal(size=(2, 24, 16)), dtype), jnp.asarray(random.normal(size=(16, 50)) / 4)
-    rest: Any = random.integers(50, size=(2, 24)), random.integers(2, size=(2, 24)).astype(np.float32), 0.1, 1e-2
+    labels, weights = (jnp.asarray(random.integers(high, size=(2, 24))) for high in (50, 2))
     return _compare(
-        lambda *arrays: chunked_loss(Projection(*arrays), *rest, size=8)[0],
-        lambda *arrays: whole_loss(Projection(*arrays), *rest)[0],
+        lambda *arrays: chunked_loss(Projection(*arrays), labels, weights, 0.1, 1e-2, size=8)[0],
+        lambda *arrays: whole_loss(Projection(*arrays), labels, weights, 0.1, 1e-2)[0],
         (hidden, kernel),
     )
 

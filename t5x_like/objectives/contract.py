@@ -9,7 +9,7 @@ import numpy as np
 
 from t5x_like import schema
 from t5x_like.batch import Examples
-from t5x_like.errors import unknown
+from t5x_like.errors import UserError, unknown
 from t5x_like.objectives.random import Random
 from t5x_like.vocabulary import Vocabulary
 
@@ -53,6 +53,8 @@ def register(name: str) -> Callable[[Kind], Kind]:
     """Makes a class a frozen dataclass, and lets a config name it as its `objective`."""
 
     def add(kind: Kind) -> Kind:
+        if missing := sorted(kind.__abstractmethods__):
+            raise UserError(f"The objective '{name}' lacks {' and '.join(missing)}. See docs/adding-an-objective.md.")
         _REGISTER[name] = dataclasses.dataclass(frozen=True)(kind)
         return kind
 

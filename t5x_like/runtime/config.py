@@ -120,6 +120,9 @@ class Config:
 
 def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     for field, value in overrides.items():
+        if isinstance(value, Mapping) and field != "objective_args":  # The rest of the group keeps its values.
+            _overridden(values, schema.flatten(value, f"{field}."))
+            continue
         *groups, name = field.split(".")
         place = values
         for group in groups:

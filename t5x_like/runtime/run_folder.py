@@ -1,4 +1,4 @@
-"""A run is a folder. This file knows where everything in it lies; docs/formats.md describes the contents."""
+"""A run is a folder. This file knows where everything in it lies; docs/training.md describes the contents."""
 
 import dataclasses
 import json

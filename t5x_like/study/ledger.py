@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 from t5x_like.errors import UserError
+from t5x_like.runtime.config import Config
 from t5x_like.runtime.run_folder import RunFolder
-from t5x_like.study import rates
+from t5x_like.study import budgets, rates
 from t5x_like.study.plan import Recipe
 from t5x_like.study.schedule import Schedule
 from t5x_like.study.stages import EVALUATE
@@ -66,6 +67,9 @@ def _check(folder: SweepFolder, schedule: Schedule, begun: list[Entry], kept: li
     for recipe in schedule.recipes:
         if recipe.job and not recipe.parent:
             rates.check_trials(folder, recipe.cell, recipe.job, schedule.grid.learning_rates)
+    for entry in kept:
+        if entry.stage == PRETRAIN and (entry.stage, entry.cell) not in recipes:
+            _check_dropped(folder.run(entry), entry, schedule)
     for entry in begun:
         if not (found := recipes.get((entry.stage, entry.cell))) or not found.job or folder.error_file(entry).exists():
             continue
@@ -81,3 +85,23 @@ def _check(folder: SweepFolder, schedule: Schedule, begun: list[Entry], kept: li
                 f"{run.path} has another budget than the grid now gives it, and this sweep would leave it so. "
                 "Restore train.steps, include its seed and stage, or choose another folder."
             )
+
+
+def _check_dropped(run: RunFolder, entry: Entry, schedule: Schedule) -> None:
+    """A cell that the grid no longer names stays in the report, which puts any gap down to the axes."""
+    grid, (first, job) = schedule.grid, next((x, x.job) for x in schedule.recipes if x.job and not x.parent)
+    fitted = ["seed", "train.steps", "train.batch_size", "model.relative_per_layer"]
+    fitted += ["model.layers", "model.mlp_size"] * (grid.match == "parameters")
+    fitted += ["train.learning_rate"] * bool(grid.learning_rates)
+    record = run.read("run")
+    old = Config.from_dict(record["config"])
+    changes = provenance.differences(old, job.config, [*fitted, *entry.values, *first.values])
+    unit = "flops_per_step" if grid.match == "flops" else "tokens_per_step"
+    was, now = old.train.steps * record["cost"][unit], budgets.spent(job, grid.match)
+    if abs(was / now - 1) > 0.02 and not {"train.steps", "train.batch_size"} & {*entry.values, *first.values}:
+        changes.append(f"its budget was {was:,} and is now {now:,}")
+    if changes:
+        raise UserError(
+            f"{run.path} would be compared with cells that differ from it outside the axes: {'; '.join(changes)}. "
+            "Restore the old values, or choose another folder."
+        )

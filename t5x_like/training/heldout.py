@@ -50,9 +50,7 @@ class Heldout:
     def continuations(self, params: Params, accuracy: bool = True) -> dict[str, Any]:
         assert self.probe
         loader = self._job.loader
-        model = Model.trained_here(
-            self._job.model, params, loader.supply.tokenizer, self._mesh, loader.supply.inputs_end
-        )
+        model = Model.trained_here(self._job.model, params, loader.supply.tokenizer, self._mesh, **self._job.framing)
         return continuation.evaluate(
             model, self.probe, None if loader.supply.has_inputs else loader.objective, accuracy
         )

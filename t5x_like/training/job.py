@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
@@ -62,6 +62,11 @@ class Job:
     @property
     def model(self) -> Transformer:
         return Transformer(self.config.model, self.config.architecture)
+
+    @property
+    def framing(self) -> dict[str, Any]:
+        """What the end token meant in this job's inputs, as `Model.trained_here` asks."""
+        return {"inputs_end": self.loader.supply.inputs_end, "document_ends": self.loader.objective.document_ends}
 
     @functools.cached_property
     def cost(self) -> Cost:

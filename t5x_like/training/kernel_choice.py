@@ -28,5 +28,9 @@ def with_kernels(model: Transformer, row: RowShape) -> Transformer:
 def _fault(c: ModelConfig, lengths: list[int]) -> str:
     if c.dropout_at("attention"):
         return "it has no attention dropout (to use it, leave attention out of model.dropout_sites)"
-    biased = c.positions in ("relative", "alibi")
-    return max(check_attention(c.compute_dtype, c.head_dim, Target.found(length), biased).fault for length in lengths)
+    # The run's own reach, since a device may have no room for the tiles of a long one.
+    reach = {"relative": c.relative_max_distance, "alibi": max(lengths)}.get(c.positions, 0)
+    checks = (
+        check_attention(c.compute_dtype, c.head_dim, Target.found(n), reach, c.positions == "relative") for n in lengths
+    )
+    return max(check.fault for check in checks)

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import math
 import shutil
 import signal
@@ -91,6 +92,8 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
         seconds = max((row["seconds"] for row in run.metrics()), default=0.0)
         speed = Speedometer(job.cost, peak_flops(config.model.compute_dtype)[0] * learner.mesh.size, seconds)
         traced = range(min(done + 3, train.steps), train.steps + 1)[: train.profile]  # The first two warm up.
+        # Unless forced, Orbax drops a save while the one before is still being written.
+        save = functools.partial(saver.save_checkpointables_async, force=True)
         pending = {}  # Metrics stay on the devices until there is a reason to wait for them.
         for step, batch in zip(range(done + 1, train.steps + 1), ready, strict=False):
             rate = learning_rate(train, step, carried["steps"])
@@ -121,16 +124,17 @@ def _run_steps(job: Job, run: RunFolder, learner: Learner, heldout: Heldout, sta
                 raise _diverged(run, saver, step, "some weights are not finite")
             if logging:
                 row = {"step": step, **{name: float(value) for name, value in found[step].items()}}
-                row |= {
-                    "learning_rate": rate,
-                    **speed.read(step),
-                    **(heldout.measure(state.params) if measuring else {}),
-                }
-                write(row)
+                row |= {"learning_rate": rate, **speed.read(step)}
+                try:
+                    row |= heldout.measure(state.params) if measuring else {}
+                except Exception:  # It has dense attention, and may run out of memory where training does not.
+                    write(row)
+                    save(step, state._asdict())
+                    raise
+                write(row)  # Before the save, since a resume cannot log this step again.
             advance(len(found), f"loss {found[step]['loss']:.3f}")
             if saving:
-                # Unless forced, Orbax drops a save while the one before is still being written.
-                saver.save_checkpointables_async(step, state._asdict(), force=True)
+                save(step, state._asdict())
             if stop:
                 raise KeyboardInterrupt(f"Interrupted, and saved step {step:,}. The same command resumes.")
             speed.start()

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +58,10 @@ def check_resumable(run: RunFolder, job: Job) -> None:
         return
     record = run.read("run")
     old, new = Config.from_dict(record["config"]), job.config
-    free = (*_FREE, "train.steps") if new.train.schedule in ("inverse_sqrt", "constant") else _FREE
-    before, after = schema.flatten(old.to_dict()), schema.flatten(new.to_dict())
-    changes = [
-        f"{field} was {before.get(field)!r} and is now {after.get(field)!r}"
-        for field in before | after
-        if before.get(field) != after.get(field) and not field.startswith(free)
-    ]
+    changes = differences(old, new, ["train.steps"] if new.train.schedule in ("inverse_sqrt", "constant") else [])
+    for file in filter(None, map(_file_of, new.imports)):
+        if (copy := run.imports / file.name).is_file() and copy.read_bytes() != file.read_bytes():
+            changes.append(f"{file.name} differs from the copy {copy} (delete that if the edit is harmless)")
     if _origin(old) != _origin(new):
         changes.append(f"init_from was {old.init_from!r} and is now {new.init_from!r}")
     if record["data_fingerprint"] != (fingerprint := job.loader.supply.fingerprint):
@@ -76,6 +73,16 @@ def check_resumable(run: RunFolder, job: Job) -> None:
             f"Cannot resume {run.path} with a changed config: {'; '.join(changes)}. Restore the old values, or choose "
             "another folder (init_from starts a new run from this one's weights)."
         )
+
+
+def differences(old: Config, new: Config, ignored: Iterable[str] = ()) -> list[str]:
+    """The changes that bear on what a run learns, in words."""
+    before, after, free = schema.flatten(old.to_dict()), schema.flatten(new.to_dict()), (*_FREE, *ignored)
+    return [
+        f"{field} was {before.get(field)!r} and is now {after.get(field)!r}"
+        for field in before | after
+        if before.get(field) != after.get(field) and not field.startswith(free)
+    ]
 
 
 def _origin(config: Config) -> tuple[str, ...]:
@@ -91,16 +98,21 @@ def record(run: RunFolder, job: Job, mesh: Mesh, carried: dict[str, Any]) -> Non
     run.write("example", rows_of_step(job, 1, rows_spent=carried["rows"])[0])
     machine = {"device": jax.devices()[0].device_kind, "devices": mesh.size, "mesh": dict(mesh.shape)}
     facts = {"data_fingerprint": supply.fingerprint, "carried": carried, "cost": job.cost._asdict()}
-    facts["inputs_end"] = supply.inputs_end
-    run.write("run", {"config": config.to_dict(), "imports": imports, **facts, **machine, "versions": versions()})
+    given = {"config": config.to_dict(), "imports": imports, **job.framing}
+    run.write("run", {**given, **facts, **machine, "versions": versions()})
+
+
+def _file_of(name: str) -> Path | None:
+    """None for a package, which is more than one file."""
+    module = load_module(name)
+    return None if module.__package__ or not module.__file__ else Path(module.__file__)
 
 
 def _keep_copy(run: RunFolder, name: str) -> str:
-    """Returns the copy's file name. A package is more than one file, so it goes by its own name."""
-    module = load_module(name)
-    if module.__package__ or not module.__file__:
+    """Returns the copy's file name, or a package's own name."""
+    if (file := _file_of(name)) is None:
         return name
-    if (file := Path(module.__file__)).resolve().parent != run.imports.resolve():
+    if file.resolve().parent != run.imports.resolve():
         run.imports.mkdir(exist_ok=True)
         shutil.copy(file, run.imports)
     return file.name

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import pytest
 
 from t5x_like.cli.main import COMMANDS, main
@@ -94,3 +95,10 @@ def test_a_moved_run_resumes_from_its_own_config_and_its_copy_of_the_users_code(
     assert (status, json.loads(out)["resumed_from"]) == (0, 6)
     assert [row["step"] for row in RunFolder(moved).metrics()] == list(range(1, 9))
     assert (moved / "note").read_text() == str(moved / "imports" / "note.py")
+
+
+def test_running_out_of_memory_names_the_remedy(run, monkeypatch):
+    monkeypatch.setattr("t5x_like.training.doctor.doctor", lambda: jnp.zeros((2**30, 2**20)).block_until_ready())
+    status, _, err = run("doctor")
+    assert status == 2
+    assert "train.microbatches" in err

@@ -125,3 +125,21 @@ def test_an_objective_that_breaks_its_stated_lengths_is_named(text_store):
     config = DataConfig(str(text_store), length=8)
     with pytest.raises(UserError, match="Wordy gave targets of 9 tokens, and its lengths"):
         next(Loader(open_supply(config), config, "causal_decoder", Wordy()).batches(2, seed=0))
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda tokens: Pair(tokens[:, :0], tokens), "must return a Pair or InPlace of Ragged"),
+        (lambda tokens: None, "must return a Pair or InPlace of Ragged"),
+        (lambda tokens: Pair(Ragged.full(tokens[:, :0]), Ragged.full(tokens + 512)), "Keep them under 512"),
+    ],
+)
+def test_an_objective_that_gives_no_proper_examples_is_named(text_store, result, message):
+    class Faulty(LanguageModelling):
+        def __call__(self, tokens, random, vocabulary):
+            return result(tokens)
+
+    config = DataConfig(str(text_store), length=8)
+    with pytest.raises(UserError, match=f"Faulty .*{message}"):
+        next(Loader(open_supply(config), config, "causal_decoder", Faulty()).batches(2, seed=0))

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,9 @@ from t5x_like import load, load_config, score, train
 from t5x_like.data.store_writer import write_store
 from t5x_like.data.supply import StoredSupply
 from t5x_like.data.tokenizers import byte_tokenizer
+from t5x_like.errors import UserError
 from t5x_like.evaluation import continuation
+from t5x_like.inference.model import Model
 from t5x_like.inference.scoring import Score
 from t5x_like.objectives import get_objective
 
@@ -72,3 +76,16 @@ def test_accuracy_rewards_using_the_prefix_and_not_knowing_what_is_common(
 
     monkeypatch.setattr(continuation, "score_tokens", scorer)
     assert continuation.evaluate(model, probe, None)["formats"]["raw"]["accuracy"] == accuracy
+
+
+@pytest.mark.parametrize("pairs", [[{"inputs": "a", "targets": "b"}], ("ab", "cd"), [("a", 1)]])
+def test_score_refuses_what_is_not_pairs_of_text(model, pairs):
+    with pytest.raises(UserError, match="pairs of text"):
+        score(model, pairs)
+
+
+def test_a_prompt_never_closes_with_a_token_that_meant_the_end_of_a_document(model):
+    tokenizer = SimpleNamespace(vocabulary=model.tokenizer.vocabulary, frame=((), (1,)))
+    module = model.module.clone(architecture="encoder_decoder")
+    framed = [Model.trained_here(module, {}, tokenizer, None, None, ends).framed([50]) for ends in (True, False)]
+    assert framed == [[50], [50, 1]]

@@ -81,3 +81,7 @@ def test_the_manual_lists_every_field():
     named = set(re.findall(r"`([\w.]+)`", (docs / "training.md").read_text()))
     named |= {f"model.{name}" for name in re.findall(r"`(?:model\.)?(\w+)`", (docs / "models.md").read_text())}
     assert set(schema.field_names(Config)) - named == set()
+
+
+def test_a_nested_override_keeps_the_rest_of_its_group():
+    assert load_config("tiny", {"train": {"steps": 10}}) == load_config("tiny", {"train.steps": 10})

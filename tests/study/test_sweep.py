@@ -223,3 +223,12 @@ def test_the_command_exits_with_1_when_a_cell_fails_and_the_report_says_why(quic
     for page in both_pages(tmp_path):
         assert "An encoder sees every token at once" in page.text
         assert NO_DATA in page.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"train.learning_rate": 0.001}, "learning_rate was 0.03"), ({"train.steps": 9}, "budget was")],
+)
+def test_a_cell_that_the_grid_dropped_may_differ_in_the_axes_alone(quick, moved, change, message):
+    with pytest.raises(UserError, match=f"outside the axes: .*{message}"):
+        sweep(Grid({"train.z_loss": [0.0]}, seeds=[0]), moved, quick | change)

@@ -200,3 +200,19 @@ def test_training_needs_neither_tensorflow_nor_seqio_and_prints_only_json(quick,
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {"resumed_from": 0, "step": 6, "mesh": {"data": 1, "fsdp": 1, "tensor": 1}}
+
+
+def test_an_edited_import_is_refused_on_resume(config, tmp_path):
+    (code := tmp_path / "mine.py").write_text("RATE = 0.2")
+    train(config({"imports": [str(code)], "train.steps": 1}), tmp_path / "run")
+    code.write_text("RATE = 0.9")
+    with pytest.raises(UserError, match=r"mine\.py differs from the copy"):
+        train(config({"imports": [str(code)]}), tmp_path / "run")
+    assert (tmp_path / "run/imports/mine.py").read_text() == "RATE = 0.2"
+
+
+def test_a_failure_on_held_out_text_loses_no_steps(config, tmp_path, monkeypatch):
+    monkeypatch.setattr("t5x_like.training.heldout.Heldout.measure", lambda *_: bytearray(2**62))
+    with pytest.raises(MemoryError):
+        train(config({"heldout.every": 3}), tmp_path)
+    assert (saved_steps(RunFolder(tmp_path)), len(RunFolder(tmp_path).metrics())) == ([3], 3)

@@ -21,6 +21,8 @@ def section(study: Study) -> Section:
         if len(study.sweeps) > 1:
             blocks.append(Heading(sweep.label))
         matched = f"Budgets are matched on {BUDGETS.get(sweep.folder.match, sweep.folder.match)}."
+        if any("train.steps" in entry.values for entry in sweep.folder.entries):
+            matched = "The steps are an axis, so budgets differ."
         blocks.append(Paragraph(f"{sweep.folder.description} {matched}"))
         if _is_matrix(sweep):
             blocks += [Group([_matrix(sweep, measure) for measure in study.measures]), Paragraph(_INTERVALS, "note")]
