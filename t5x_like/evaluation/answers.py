@@ -8,6 +8,7 @@ import unicodedata
 
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"  # The dash of 5-3 is no sign.
 _STATED = re.compile(rf"(?:answer is|answer:|####)[\s:*]*({_NUMBER})", re.IGNORECASE)
+_FIGURES = re.compile(r"-?\.?\d+(?:[./]\d+)*")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -18,7 +19,9 @@ def _words(text: str) -> list[str]:
 
 
 def exact_match(output: str, answer: str) -> bool:
-    return _words(output) == _words(answer)
+    """In an answer that is only a number, a sign, a point or a slash is no punctuation: -1.5 is not 15."""
+    said, wanted = (text.replace(",", "").strip() for text in (output, answer))
+    return _words(output) == _words(answer) and (not _FIGURES.fullmatch(wanted) or _FIGURES.findall(said) == [wanted])
 
 
 def f1(output: str, answer: str) -> float:

@@ -17,6 +17,12 @@ from t5x_like.evaluation.answers import exact_match, f1, final_number
         ("the", "A", False),
         ("", "A", False),
         ("", "?", False),
+        ("4", "-4", False),
+        ("-4", "4", False),
+        ("1.5", "15", False),
+        ("12", "1/2", False),
+        ("-1.5.", "-1.5", True),
+        ("$1,000", "1000", True),
     ],
 )
 def test_exact_match_ignores_case_punctuation_and_articles(output, answer, same):
