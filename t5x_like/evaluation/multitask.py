@@ -200,8 +200,8 @@ def _scored(held_out: Names, data: sources.Data) -> dict[str, str]:
     """Each held-out set, and the suite or task that scores it."""
     known, scored = {*sources.known_sets(data), *SUITES}, dict[str, str]()
     for task in _names(held_out):
-        name = split_style(task)[1]
-        if task == name and name not in known and ":" not in name and not Path(name).expanduser().is_file():
+        style, name = split_style(task)
+        if style != "perplexity" and name not in known and ":" not in name and not Path(name).expanduser().is_file():
             raise unknown("suite or set to hold out", name, known)  # A typing slip must not switch the check off.
         scored |= {_identity(member): task for member in SUITES.get(task, [name])}
     return scored

@@ -191,6 +191,7 @@ def test_the_command(data, tmp_path, text_store, capsys):
         ("--multitask --tokenizer T --sets unprompted", "unprompted has no templates"),
         ("--multitask --tokenizer T --sets hollow", "has no rows"),
         ("--multitask --tokenizer T --held-out T0", "Did you mean 't0'"),
+        ("--multitask --tokenizer T --held-out t0:imbd", "Did you mean 'imdb'"),
         ("--multitask --tokenizer T --held-out eai,imdb,trec", "No set of T0's mixture"),
     ],
 )
