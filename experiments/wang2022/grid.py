@@ -116,7 +116,7 @@ def get_grid(size: str = "") -> Grid:
         config="wang2022",
         overrides=SIZES[size].pretraining,
         axes={("architecture", "objective"): CELLS},
-        seeds=range(5 if size == "gpu" else 3),
+        seeds=range(5 if size in ("gpu", "paper") else 3),
         stages=stages(SIZES[size]),
         suites=("t0", "eai"),
         limit=SIZES[size].evaluation_limit,

@@ -72,6 +72,7 @@ def read_documents(
     notes = Counter() if notes is None else notes
     for path in files:
         before = notes["documents"]
+        notes["fieldless files"] += bool(text_field) and is_plain_text(path)
         for document in _file_documents(path, text_field or "text", text_unit, notes):
             blank = not document.strip()
             notes["blank" if blank else "documents"] += 1

@@ -108,6 +108,8 @@ def _tell(notes: Counter[str]) -> None:
         log.warning(f"Documents left out because they are blank: {notes['blank']:,}.")
     if notes["empty files"]:
         log.warning(f"Files with no text: {notes['empty files']:,}.")
+    if notes["fieldless files"]:
+        log.warning(f"Files read as plain text, where --text-field has no effect: {notes['fieldless files']:,}.")
     if notes["cuts"]:
         log.info(f"Documents of over {MAX_DOCUMENT:,} characters are stored in parts, which adds {notes['cuts']:,}.")
 

@@ -30,6 +30,7 @@ class Supply(abc.ABC):
     has_inputs: bool  # Pairs, and not plain text.
     inputs_end: bool | None = None  # Whether the pairs' inputs close with the end token.
     has_validation: bool
+    names: tuple[str, ...] = ()  # Of a store's sources.
 
     @abc.abstractmethod
     def text(self, split: str, seed: int, first: int, count: int, length: int, ends: bool) -> Iterator[np.ndarray]:
@@ -62,6 +63,7 @@ class StoredSupply(Supply):
                 )
             total = sum(source.weight for source in store.sources) * sum(weight for _, weight in stores)
             self.sources += [(source, source.weight * weight / total) for source in store.sources if source.weight]
+        self.names = tuple(source.name for source, _ in self.sources)
         kinds = {"inputs" in source.splits["train"] for source, _ in self.sources}
         if len(kinds) > 1:
             raise UserError(f"{spec} mixes plain text with pairs of inputs and targets. Train on them in two stages.")

@@ -73,9 +73,13 @@ def evaluate(
     shelf = _Shelf.open(model, out, step)
     library = Library(data, prompts, template, choices, text_field)
     suites = {name: load_suite(name, library, settings) for name in names}
+    run = shelf.folder if isinstance(model, Model) else as_run(model)
+    learnt = run.read("run").get("sources", []) if run and run.has("run") else []
     for sets, _ in suites.values():
         for member, task in sets.items():
             _preview(member, task)
+            if member in learnt:
+                log.warning(f"This run was trained on the set {member}, so that task is not held out.")
     if not isinstance(model, Model):
         model = load(model, step=shelf.step, mesh=mesh, dtype=dtype)
     for name, (sets, missing) in suites.items():

@@ -15,6 +15,7 @@ from t5x_like.models.config import RUN_TIME_FIELDS, ModelConfig
 from t5x_like.models.cost import count_parameters, training_flops
 from t5x_like.models.transformer import Transformer
 from t5x_like.objectives import get_objective
+from t5x_like.progress import log
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.mesh import batch_shards
 from t5x_like.training.kernel_choice import with_kernels
@@ -104,8 +105,12 @@ def _inherited(config: Config, supply: Supply, start: Job | None) -> ModelConfig
     source, tokenizer = (start.model, start.loader.supply.tokenizer) if start else describe(config.init_from)
     if len(both := {source.architecture, config.architecture}) > 1 and both != _DECODERS:
         raise UserError(
-            f"{config.init_from} is a {source.architecture}, and the config's architecture is {config.architecture}. "
+            f"The architecture of {config.init_from} is {source.architecture}, and the config's is {config.architecture}. "
             f"Only the two decoders share their weights. Set --config.architecture={source.architecture}."
+        )
+    if len(both) > 1 and not start:  # A stage names its switch; a lone run may only have the config's default.
+        log.warning(
+            f"{config.init_from} has the architecture {source.architecture}; this run has {config.architecture}."
         )
     if tokenizer.fingerprint != supply.tokenizer.fingerprint:
         raise UserError(

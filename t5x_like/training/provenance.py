@@ -98,7 +98,7 @@ def record(run: RunFolder, job: Job, mesh: Mesh, carried: dict[str, Any]) -> Non
     run.write("example", rows_of_step(job, 1, rows_spent=carried["rows"])[0])
     machine = {"device": jax.devices()[0].device_kind, "devices": mesh.size, "mesh": dict(mesh.shape)}
     facts = {"data_fingerprint": supply.fingerprint, "carried": carried, "cost": job.cost._asdict()}
-    given = {"config": config.to_dict(), "imports": imports, **job.framing}
+    given = {"config": config.to_dict(), "imports": imports, "sources": supply.names, **job.framing}
     run.write("run", {**given, **facts, **machine, "versions": versions()})
 
 

@@ -50,7 +50,8 @@ def test_the_command_reports_what_it_stored(capsys):
     assert summary["bytes"] == len("".join(TEXTS).encode())
     assert summary["tokens"] == sum(len(store.tokenizer.encode(text)) for text in TEXTS)
     assert summary["bytes_per_token"] == summary["bytes"] / summary["tokens"] > 1
-    assert (summary["fingerprint"], summary["vocab_size"], summary["shared_documents"]) == (store.fingerprint, 420, 1)
+    assert (summary["fingerprint"], summary["shared_documents"]) == (store.fingerprint, 1)
+    assert 400 < summary["vocab_size"] == store.tokenizer.vocabulary.size <= 420  # So little text may not fill it.
     assert "also in training: 1" in printed.err
 
 

@@ -212,7 +212,7 @@ def test_the_config_is_the_papers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["causal_decoder", "noncausal_decoder", "encoder_decoder"])
-def test_finetuning_teaches_a_pretrained_run_the_task(architecture, tmp_path, quick):
+def test_finetuning_teaches_a_pretrained_run_the_task(architecture, tmp_path, quick, monkeypatch):
     data, before, after = tmp_path / "data", tmp_path / "before", tmp_path / "after"
     add_set(data, "films", train=reviews(range(0, 300, 3)), validation=reviews(range(1, 120, 3)))
     shared = quick | {"architecture": architecture, "train.loggers": ()}
@@ -220,11 +220,13 @@ def test_finetuning_teaches_a_pretrained_run_the_task(architecture, tmp_path, qu
     store = prepare_multitask(data, before, tmp_path / "store", sets="films")
     changes = {"init_from": str(before), "data.path": str(store.path), "train.steps": 200, "train.learning_rate": 0.02}
     train(load_config("multitask:tiny", shared | changes | {"train.log_every": 100}), after)
+    monkeypatch.setattr("t5x_like.progress.log.warning", (warnings := []).append)
 
     first, second = (
         summary(evaluate(run, "t0:films", data=data, mesh="data=1"))["t0:films"] for run in (before, after)
     )
     assert first["acc"] < 0.75 and second["acc"] > 0.95
+    assert sum("trained on the set films" in warning for warning in warnings) == 1
 
 
 @pytest.mark.slow
