@@ -14,20 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from t5x_like import load_grid
 from t5x_like.data.config import DataConfig
 from t5x_like.data.loader import Loader
 from t5x_like.data.supply import StoredSupply
 from t5x_like.objectives import get_objective
 
 INPUTS, TARGETS, ROWS = 512, 114, 128
-CELLS = [
-    ("causal_decoder", "lm"),
-    ("noncausal_decoder", "prefix_lm"),
-    ("encoder_decoder", "prefix_lm"),
-    ("causal_decoder", "span_corruption"),
-    ("noncausal_decoder", "span_corruption"),
-    ("encoder_decoder", "span_corruption"),
-]
 SEQIO_TOKENS = 20_000_000  # Held in memory for it.
 
 
@@ -72,7 +65,7 @@ def main() -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
     supply, found = StoredSupply(args.store), {}
-    for architecture, objective in CELLS:
+    for architecture, objective in load_grid("wang2022:cpu").axes["architecture", "objective"]:
         loader = Loader(supply, DataConfig(length=INPUTS + TARGETS), architecture, get_objective(objective))
         batches = loader.batches(ROWS, seed=0)
         found[f"{architecture} {objective}"] = rate(batches, ROWS * loader.shape.tokens, args.seconds)

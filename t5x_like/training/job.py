@@ -105,13 +105,11 @@ def _inherited(config: Config, supply: Supply, start: Job | None) -> ModelConfig
     source, tokenizer = (start.model, start.loader.supply.tokenizer) if start else describe(config.init_from)
     if len(both := {source.architecture, config.architecture}) > 1 and both != _DECODERS:
         raise UserError(
-            f"The architecture of {config.init_from} is {source.architecture}, and the config's is {config.architecture}. "
+            f"{config.init_from} has the architecture {source.architecture}, and the config {config.architecture}. "
             f"Only the two decoders share their weights. Set --config.architecture={source.architecture}."
         )
     if len(both) > 1 and not start:  # A stage names its switch; a lone run may only have the config's default.
-        log.warning(
-            f"{config.init_from} has the architecture {source.architecture}; this run has {config.architecture}."
-        )
+        log.warning(f"Changing the mask from {config.init_from}'s {source.architecture} to {config.architecture}.")
     if tokenizer.fingerprint != supply.tokenizer.fingerprint:
         raise UserError(
             f"The data was tokenised with another vocabulary than that of {config.init_from}. "
