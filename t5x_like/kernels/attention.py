@@ -38,6 +38,10 @@ def attention(
 
 def _dense_bias(table: jax.Array, queries: Visibility, keys: Visibility | None) -> jax.Array:
     if keys is None and queries.branch is None:  # A segment's tokens are adjacent, so one matrix serves every row.
-        return diagonals(table, queries.position.shape[1])[None]
+        rows, length = queries.position.shape
+        shared = diagonals(table, length)[None]
+        if jax.default_backend() != "cpu":
+            return shared
+        return jnp.tensordot(jnp.ones((rows, 1), table.dtype), shared, 1)  # For the reason given in `diagonals`.
     distance, reach = (keys or queries).position[:, None, :] - queries.position[:, :, None], table.shape[1] // 2
     return table[:, distance.clip(-reach, reach) + reach].swapaxes(0, 1)
