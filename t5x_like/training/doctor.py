@@ -15,10 +15,11 @@ from t5x_like.training.speed import peak_flops
 
 
 def doctor() -> dict[str, Any]:
-    dtype, least = ModelConfig().compute_dtype, FUSED_FROM[jax.default_backend()]
+    dtype, least = ModelConfig().compute_dtype, FUSED_FROM.get(jax.default_backend(), 0)
     peak, source = peak_flops(dtype)
+    used = f"fused, for rows of {least:,} tokens or more" if least else "reference; fused (interpreted) on request"
     checks = {
-        "attention": (f"fused, for rows of {least:,} tokens or more", check_attention(dtype, 64, Target.found(least))),
+        "attention": (used, check_attention(dtype, 64, Target.found(least))),
         "loss": ("chunked", check_loss(dtype)),
     }
     kernels = {name: {"back_end": kind, "ok": not c.fault, **c._asdict()} for name, (kind, c) in checks.items()}

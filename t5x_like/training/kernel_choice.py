@@ -1,6 +1,7 @@
 """Picks a run's attention back end from the device, the shapes and a self-check."""
 
 import dataclasses
+import math
 
 import jax
 
@@ -11,14 +12,15 @@ from t5x_like.models.config import ModelConfig
 from t5x_like.models.transformer import Transformer
 from t5x_like.progress import log
 
-# Shorter rows have no blocks to skip and little to save. A CPU interprets the kernels, which pays only much later.
-FUSED_FROM = {"gpu": 256, "tpu": 256, "cpu": 2048}
+# Shorter rows have no blocks to skip and little to save. A CPU only interprets the kernels, which is slow.
+FUSED_FROM = {"gpu": 256, "tpu": 256}
 
 
 def with_kernels(model: Transformer, row: RowShape) -> Transformer:
     """The model with `attention` settled as "fused" or "reference"."""
     c, lengths = model.config, [length for length in (row.source, row.stream) if length]
-    fused = c.attention == "fused" or (c.attention == "auto" and max(lengths) >= FUSED_FROM[jax.default_backend()])
+    pays = max(lengths) >= FUSED_FROM.get(jax.default_backend(), math.inf)
+    fused = c.attention == "fused" or (c.attention == "auto" and pays)
     if fused and (fault := _fault(c, lengths)):
         log.warning(f"Training with reference attention and not the fused kernel, since {fault}.")
         fused = False

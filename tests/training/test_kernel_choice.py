@@ -29,7 +29,9 @@ def choose(monkeypatch):
     return choose
 
 
-def test_the_back_end_follows_the_length_unless_the_config_names_one(choose):
+def test_the_back_end_follows_the_device_and_length_unless_the_config_names_one(choose, monkeypatch):
+    assert choose(8192) == ("reference", "")
+    monkeypatch.setitem(kernel_choice.FUSED_FROM, "cpu", 256)
     assert [choose(), choose(8192), choose(8192, attention="reference")] == [
         ("reference", ""),
         ("fused", ""),
