@@ -33,6 +33,6 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     call(command, "demo", "--out", "demo", cwd=tmp_path, env=environment)
 
     assert lost.is_file()
-    assert "<svg" in (tmp_path / "demo/report.html").read_text()
+    assert "data:image/svg+xml" in (tmp_path / "demo/report.html").read_text()
     with (tmp_path / "demo/results.csv").open(encoding="utf-8-sig") as file:
         assert len({(row["architecture"], row["objective"]) for row in csv.DictReader(file)}) == 6
