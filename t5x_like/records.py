@@ -1,11 +1,27 @@
-"""JSON files that are whole or absent, and that carry a format version."""
+"""JSON files that are whole or absent, carry a format version, and have one writer at a time."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from t5x_like.errors import UserError
+
+
+@contextlib.contextmanager
+def sole_writer(lock_file: Path, refusal: str) -> Iterator[None]:
+    """Makes the lock's folder if need be, and refuses at once if another process holds the lock."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(lock_file, blocking=False).acquire()
+    except filelock.Timeout:
+        raise UserError(refusal) from None
+    with lock:
+        yield
 
 
 def write_atomically(path: Path, text: str) -> None:

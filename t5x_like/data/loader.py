@@ -60,8 +60,8 @@ class Loader:
         for side in sides:
             if not isinstance(side, Ragged) or side.values.dtype.kind not in "iu" or len(side.values) != len(row):
                 raise UserError(f"{name} must return a Pair or InPlace of Ragged integers, with a row for each it got.")
-            if ids and side.flat.size and not 0 <= side.flat.min() <= side.flat.max() < size:
-                raise UserError(f"{name} gave ids from {side.flat.min()} to {side.flat.max()}. Keep them under {size}.")
+            if ids and (flat := side.flat).size and not 0 <= flat.min() <= flat.max() < size:
+                raise UserError(f"{name} gave ids from {flat.min()} to {flat.max()}. Keep them under {size}.")
         if isinstance(examples, InPlace):
             found = examples.tokens.lengths, (examples.tokens.valid & (examples.weights > 0)).sum(axis=1)
         else:

@@ -60,9 +60,7 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # Of activations; weights are float32.
     remat: Literal["none", "dots", "full"] = "none"  # Recompute all but matrix products, or whole layers.
     scan: bool = False  # Compile one layer for all. Parameters and checkpoints are the same either way.
-    attention: Literal["auto", "fused", "reference"] = (
-        "auto"  # The back end for training. Inference uses the reference.
-    )
+    attention: Literal["auto", "fused", "reference"] = "auto"  # For training. Inference uses the reference.
 
     def __post_init__(self) -> None:
         sizes = ("layers", "encoder_layers", "width", "heads", "kv_heads", "head_size", "mlp_size", "vocab_size")

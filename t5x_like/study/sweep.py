@@ -7,15 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
-
 from t5x_like.errors import UserError
 from t5x_like.evaluation.continuation import CHOICES, make_probe
 from t5x_like.evaluation.evaluate import evaluate
 from t5x_like.evaluation.sources import Data
 from t5x_like.progress import log, progress
-from t5x_like.records import write_atomically
-from t5x_like.runtime.mesh import batch_shards, make_mesh
+from t5x_like.records import sole_writer, write_atomically
+from t5x_like.runtime.mesh import make_mesh
 from t5x_like.study import ledger, rates, task_data
 from t5x_like.study.grid import Grid
 from t5x_like.study.plan import Recipe
@@ -48,7 +46,8 @@ def sweep(
     schedule, path = Schedule.of(grid, overrides or {}, data, stages), Path(out).expanduser()
     _check(schedule)
     ledger.earlier_sweep(path)
-    with _claim(path), _each_message_once():
+    busy = f"Another sweep is running in {path}. Wait for it, or choose another folder."
+    with sole_writer(path / ".sweep.lock", busy), _each_message_once():
         schedule = task_data.with_mixtures(schedule, data, path)
         folder = ledger.listing(path, schedule, ledger.earlier_sweep(path))
         if schedule.evaluates:
@@ -70,10 +69,7 @@ def _check(schedule: Schedule) -> None:
                 "Prepare more validation text, or lower heldout.prefix_bytes and heldout.continuation_bytes."
             )
     meshes = {mesh: make_mesh(mesh) for mesh in {job.config.mesh for job in jobs}}
-    if not any(
-        job.config.train.batch_size % (batch_shards(meshes[job.config.mesh]) * job.config.train.microbatches) == 0
-        for job in jobs
-    ):
+    if not any(job.batch_suits(meshes[job.config.mesh]) for job in jobs):
         jobs[0].learner(meshes[jobs[0].config.mesh])  # Refuses, with the cause.
     if schedule.grid.learning_rates:
         rates.spare_probe(jobs[0])
@@ -122,17 +118,6 @@ def _train(folder: SweepFolder, recipe: Recipe, seed: int, learning_rates: Seque
 def _interrupted(error: BaseException | None) -> bool:
     """An error in the last save hides the interruption that led to it."""
     return error is not None and (isinstance(error, KeyboardInterrupt) or _interrupted(error.__context__))
-
-
-@contextlib.contextmanager
-def _claim(path: Path) -> Iterator[None]:
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / ".sweep.lock", blocking=False).acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another sweep is running in {path}. Wait for it, or choose another folder.") from None
-    with lock:
-        yield
 
 
 @contextlib.contextmanager

@@ -74,18 +74,21 @@ class Job:
         rows, shape = self.config.train.batch_size, self.loader.shape
         return Cost(*count_parameters(self.model), rows * shape.tokens, rows * training_flops(self.model, shape))
 
+    def batch_suits(self, mesh: Mesh) -> bool:
+        return self.config.train.batch_size % (batch_shards(mesh) * self.config.train.microbatches) == 0
+
     def learner(self, mesh: Mesh) -> Learner:
         train, shards = self.config.train, batch_shards(mesh)
-        if train.batch_size % (multiple := shards * train.microbatches):
+        if not self.batch_suits(mesh):
+            multiple = shards * train.microbatches
             raise UserError(
                 f"train.batch_size ({train.batch_size}) must be a multiple of {multiple}: the mesh splits a batch "
                 f"{shards} ways (data x fsdp), and train.microbatches is {train.microbatches}. Change one of the three."
             )
-        model, loss = (
-            with_kernels(self.model, self.loader.shape),
-            (train.z_loss, train.label_smoothing, train.chunk_loss),
+        model = with_kernels(self.model, self.loader.shape)
+        return Learner(
+            model, mesh, train.optimizer, train.microbatches, train.z_loss, train.label_smoothing, train.chunk_loss
         )
-        return Learner(model, mesh, train.optimizer, train.microbatches, *loss)
 
 
 def _sized(config: Config, supply: Supply) -> ModelConfig:

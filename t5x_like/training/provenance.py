@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 from jax.sharding import Mesh
 
 from t5x_like import schema
 from t5x_like.data.user_code import load_module
 from t5x_like.errors import UserError
+from t5x_like.records import sole_writer
 from t5x_like.runtime.checkpoints import saved_steps
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.run_folder import RunFolder
@@ -43,12 +43,9 @@ def claim(run: RunFolder) -> Iterator[None]:
     """Makes this the only process that writes to the folder."""
     if not run.has("run") and run.path.exists() and not (run.path / _LOCK).exists() and any(run.path.iterdir()):
         raise UserError(f"{run.path} holds files and is not a run, so it was left as it is. Choose a new folder.")
-    run.path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(run.path / _LOCK, blocking=False).acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another process is training {run.path}. Wait for it, or choose another folder.") from None
-    with lock:
+    with sole_writer(
+        run.path / _LOCK, f"Another process is training {run.path}. Wait for it, or choose another folder."
+    ):
         yield
 
 
