@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# uv installs in a fraction of pip's time. It does not read pip's settings, so pip takes over where uv fails.
+UV := $(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python --constraint constraints.txt
 
 .PHONY: install demo test test-slow test-accelerator lint lock
 
@@ -12,13 +14,13 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not oracle and not slow"
 
-test-slow: .venv/.oracles
+test-slow: .venv/.oracles .venv/gpu-compiler
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "oracle or slow" --durations=10
 
 # On a GPU or TPU, after `.venv/bin/pip install '.[cuda]'` or '.[tpu]'.
 test-accelerator: install
 	$(BIN)/t5x-like doctor
-	$(BIN)/pytest -m accelerator
+	JAX_PLATFORMS= $(BIN)/pytest -m accelerator
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,17 +28,27 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs uv. To move to newer versions, remove constraints.txt first.
+# To move to newer versions, remove constraints.txt first. The GPU extras hold JAX to the version that they can use.
 lock:
-	uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --no-header \
-		--extra dev --extra oracles --extra wandb --output-file constraints.txt
+	$(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --no-header \
+		--extra dev --extra oracles --extra wandb --extra cuda --extra cuda12 --extra gpu-compiler \
+		--output-file constraints.txt
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[dev]'
+	$(PIP) uv
+	$(UV) --editable '.[dev]' || $(PIP) --editable '.[dev]'
 	touch $@
 
+# With pip, whose settings may offer a build of PyTorch without CUDA.
 .venv/.oracles: .venv/.installed
-	$(INSTALL) --editable '.[dev,oracles,wandb]'
-	$(INSTALL) --no-deps t5==0.9.4
+	$(PIP) --no-compile --editable '.[dev,oracles,wandb]'
+	$(PIP) --no-deps t5==0.9.4
+	touch $@
+
+# In a folder of its own, since JAX would look for a GPU in every process that can see the plug-in.
+.venv/gpu-compiler: .venv/.installed
+	rm -rf $@ $@.partial
+	$(PIP) --target $@.partial jax-cuda13-plugin nvidia-cuda-nvcc
+	mv $@.partial $@
 	touch $@
