@@ -5,10 +5,39 @@ import pytest
 
 # Set before JAX or TensorFlow loads, and inherited by the commands that tests start.
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LEVEL="2", WANDB_MODE="offline")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # `make test-accelerator` sets it, so that its tests find the device.
 os.environ.update(JAX_NUM_CPU_DEVICES="8", JAX_COMPILATION_CACHE_MAX_SIZE=str(2**30))  # A limit makes workers lock it.
 os.environ.update(JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache" / "compilations"))
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the tests that need an accelerator on the CPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("accelerator") and not item.config.getoption("--rehearse"):
+        import jax
+
+        if jax.default_backend() == "cpu":
+            pytest.skip("needs a GPU or TPU: run `make test-accelerator`")
+
+
+@pytest.fixture
+def xla_for_cudnn(monkeypatch):
+    """XLA answers the calls that ask for cuDNN. Gives the bias and the mask of each."""
+    import jax
+
+    calls, real = [], jax.nn.dot_product_attention
+
+    def call(query, key, value, bias, mask, *, implementation, **options):
+        assert implementation == "cudnn"
+        calls.append({"bias": bias, "mask": mask})
+        return real(query, key, value, bias, mask, implementation="xla", **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", call)
+    return calls
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from t5x_like.inference.spread import check_agreement
 from t5x_like.models.transformer import Params, Transformer
 from t5x_like.progress import progress, warn_once
 from t5x_like.runtime import hosts
-from t5x_like.runtime.mesh import batch_shards, shard_batch, use_mesh
+from t5x_like.runtime.mesh import batch_shards, platform_of, shard_batch
 
 _PART = 1024  # Rows of a file. More would pack better, but hold back results for longer.
 
@@ -32,7 +32,7 @@ def head_outputs(model: Model, reader: Reader, rows: Sequence[Sequence[Text]]) -
     texts, shards = [text for row in rows for text in row], batch_shards(model.mesh)
     length = bucket(max((len(text.tokens) for text in texts), default=1))
     outputs = min(bucket(max((len(text.picks) * length // len(text.tokens) for text in texts), default=1)), length)
-    fitting = max((2048 if jax.default_backend() == "cpu" else 16_384) // length, 1)
+    fitting = max((2048 if platform_of(model.mesh) == "cpu" else 16_384) // length, 1)
     size = shards * min(fitting, 1 << (sum(len(text.tokens) for text in texts) // (length * shards)).bit_length())
 
     def run(part: list[Text]) -> list[np.ndarray]:
@@ -46,7 +46,7 @@ def head_outputs(model: Model, reader: Reader, rows: Sequence[Sequence[Text]]) -
             examples = [Example([part[n]], part[n].picks * 0) for n in chosen]
             batch = lay_out(reader.architecture, examples, row, length, outputs, reader.decoder_start)
             batch = jax.tree.map(lambda x: np.pad(x, ((0, size - len(x)), (0, 0))), batch)
-            with use_mesh(model.mesh):
+            with model.on_devices():
                 values = hosts.fetch(_task(model.module, model.params, shard_batch(batch, model.mesh)))
             if not np.isfinite(values := values[batch.weights > 0]).all():
                 raise UserError("The model's outputs are not finite. Check for NaN weights.")

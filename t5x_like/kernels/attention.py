@@ -5,8 +5,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from t5x_like.kernels.tiling import diagonals
+from t5x_like.kernels.shards import platform, split
+from t5x_like.kernels.tiling import diagonals, in_blocks
 from t5x_like.masks import Visibility, attention_mask
+
+_MOST_LOGITS = {"cpu": 2**22}  # That inference holds at once on one device. An accelerator takes 1 GiB of them.
+_FEWEST_QUERIES = 16
 
 
 def attention(
@@ -31,7 +35,7 @@ def attention(
     logits = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
     logits = logits.reshape(batch, heads, length, -1)
     if bias is not None:
-        logits += _dense_bias(bias, queries, keys)
+        logits += dense_bias(bias, queries, keys)
     weights = jax.nn.softmax(jnp.where(mask, logits, -1e30)).astype(value.dtype)
     if dropout is not None:
         weights = dropout(weights)
@@ -39,12 +43,44 @@ def attention(
     return jnp.where(mask.any(axis=-1, keepdims=True), mixed.reshape(batch, heads, length, size), 0)
 
 
-def _dense_bias(table: jax.Array, queries: Visibility, keys: Visibility | None) -> jax.Array:
+def attention_in_blocks(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    queries: Visibility,
+    keys: Visibility | None = None,
+    bias: jax.Array | None = None,
+    pattern: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+) -> jax.Array:
+    """Gives `attention`'s result for inference, in memory that grows with the length and not with its square.
+
+    A long text's queries take turns, a block at a time. A short one is a single block.
+    """
+    batch, heads, length, _ = query.shape
+    block = max(room_for(batch, heads, key.shape[2]), _FEWEST_QUERIES)
+    if block >= length:
+        return attention(query, key, value, queries, keys, bias, pattern=pattern)
+    if keys is None and queries.branch is None and pattern is None:  # There the bias goes by column.
+        queries = queries._replace(position=jnp.broadcast_to(jnp.arange(length), (batch, length)))
+
+    def one_block(own: tuple[jax.Array, Visibility]) -> jax.Array:
+        return attention(own[0].swapaxes(1, 2), key, value, own[1], keys or queries, bias, pattern=pattern)
+
+    block = 1 << block.bit_length() - 1
+    blocks = jax.tree.map(lambda x: in_blocks(x, block).swapaxes(0, 1), (query.swapaxes(1, 2), queries))
+    mixed = jax.lax.map(jax.checkpoint(one_block), blocks)
+    return jax.lax.collapse(jnp.moveaxis(mixed, 0, 2), 2, 4)[:, :, :length]
+
+
+def room_for(batch: int, heads: int, logits: int) -> int:
+    """Counts how many parts, each with so many `logits` a row and head, inference may hold at once."""
+    on_device = batch // split("batch", batch)[1] * heads // split("heads", heads)[1] * logits
+    return _MOST_LOGITS.get(platform(), 2**28) // on_device
+
+
+def dense_bias(table: jax.Array, queries: Visibility, keys: Visibility | None) -> jax.Array:
+    """Spreads a table of biases by distance to [batch or 1, heads, queries, keys]."""
     if keys is None and queries.branch is None:  # A segment's tokens are adjacent, so one matrix serves every row.
-        rows, length = queries.position.shape
-        shared = diagonals(table, length)[None]
-        if jax.default_backend() != "cpu":
-            return shared
-        return jnp.tensordot(jnp.ones((rows, 1), table.dtype), shared, 1)  # For the reason given in `diagonals`.
+        return diagonals(table, queries.position.shape[1])[None]
     distance, reach = (keys or queries).position[:, None, :] - queries.position[:, :, None], table.shape[1] // 2
     return table[:, distance.clip(-reach, reach) + reach].swapaxes(0, 1)

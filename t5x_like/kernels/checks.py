@@ -22,11 +22,17 @@ class Check(NamedTuple):
 
 @functools.cache
 def check_attention(dtype: jnp.dtype, size: int, target: Target, reach: int = 128, learned: bool = True) -> Check:
-    """Two packed examples with prefixes, padding, grouped queries, and both near and far biases."""
+    """Checks packed examples with prefixes, padding, grouped queries, and both near and far biases.
+
+    There are two rows with different masks, since a kernel may give a bias its gradient only for a mask that all share.
+    """
     random, first = np.random.default_rng(0), 3 * target.block + 5
-    segment = np.repeat([[1, 2, 0]], [first, target.block, 3], axis=1)
-    visibility = masks.prefix(segment, np.arange(segment.size)[None] - first * (segment == 2), first - 20)
-    query, key, value = (random.normal(size=(1, heads, segment.size, size)) for heads in (2, 1, 1))
+    segment = np.repeat([[1, 2, 0], [1, 1, 1]], [first, target.block, 3], axis=1)
+    prefix = np.array([[first - 20], [7]])
+    if target.kernel == "cudnn_causal":
+        segment, prefix = segment.clip(max=1), prefix * 0
+    visibility = masks.prefix(segment, np.arange(segment.shape[1]) - first * (segment == 2), prefix)
+    query, key, value = (random.normal(size=(2, heads, segment.shape[1], size)) for heads in (2, 1, 1))
     arrays = [jnp.asarray(x, dtype) for x in (query / size**0.5, key, value)]
     bias = jnp.asarray(random.normal(size=(2, 2 * reach + 1)), jnp.float32) if reach else None
     return _compare(
@@ -34,6 +40,30 @@ def check_attention(dtype: jnp.dtype, size: int, target: Target, reach: int = 12
         lambda q, k, v, b: attention(q, k, v, visibility, None, b if learned else bias),
         (*arrays, bias if learned else None),
     )
+
+
+@functools.cache
+def check_compiles(
+    dtype: jnp.dtype, size: int, target: Target, reach: int, learned: bool, length: int, device: Any
+) -> Check:
+    """Compiles one head of a run's own length, which may need more of the chip's fast memory than a short one.
+
+    Nothing runs, so the device may be one that only compiles.
+    """
+
+    def total(vectors: jax.Array, bias: jax.Array | None, position: jax.Array) -> jax.Array:
+        visibility = masks.causal(jnp.ones_like(position), position)
+        return fused_attention(vectors, vectors, vectors, visibility, None, bias, target=target).sum()
+
+    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
+    bias = shaped((1, 2 * reach + 1), jnp.float32) if reach else None
+    arguments = shaped((1, 1, length, size), dtype), bias, shaped((1, length), jnp.int32)
+    try:
+        with jax.set_mesh(None):
+            jax.jit(jax.grad(total, (0, 1) if learned else 0)).lower(*arguments).compile()
+    except Exception as error:  # Compilers raise many types.
+        return Check(None, f"it does not compile for {length:,} tokens ({_first_line(error)})")
+    return Check(None)
 
 
 def check_loss(dtype: jnp.dtype) -> Check:
@@ -61,9 +91,13 @@ def _compare(fast: Callable[..., jax.Array], reference: Callable[..., jax.Array]
     try:
         found = run(fast, arguments)
     except Exception as error:  # Compilers and drivers raise many types.
-        return Check(None, f"it does not run here ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})")
+        return Check(None, f"it does not run here ({_first_line(error)})")
     worst = float(np.max([abs(a - b).max() / abs(b).max() for a, b in zip(found, expected, strict=True)]))
     exact = arguments[0].dtype == jnp.float32 and jax.default_backend() == "cpu"  # Accelerators round their products.
     if worst < (1e-4 if exact else 0.04):
         return Check(worst)
     return Check(worst if np.isfinite(worst) else None, f"it differs from the reference by {worst:.1e}")
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_like.kernels.loss import Projection, cross_entropy
-from t5x_like.kernels.shards import split
+from t5x_like.kernels.shards import platform, split
 
 _LOGITS = {"cpu": 2**21}  # In one device's chunk: what a CPU's cache holds. An accelerator takes 512 MiB.
 
@@ -21,9 +21,9 @@ def chunk_size(width: int, vocabulary: int, platform: str) -> int:
 def chunked_loss(
     output: Projection, labels: jax.Array, weights: jax.Array, smoothing: float, z_loss: float, size: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """As `whole_loss`. Positions with no weight go last, and the chunks that hold only those are never computed."""
+    """As `whole_loss`. Except on a GPU, positions with no weight go last, and chunks of only those are left out."""
     (width, vocabulary), (_, shards) = output.kernel.shape, split("batch", len(labels))
-    size = size or chunk_size(width, vocabulary, jax.default_backend())
+    size = size or chunk_size(width, vocabulary, platform())
     hidden, labels, weights = (x.reshape(shards, -1, *x.shape[2:]) for x in (output.hidden, labels, weights))
     chunks = -(-labels.shape[1] // size)
     if chunks > 1:
@@ -31,7 +31,8 @@ def chunked_loss(
         order = jnp.argsort(weights == 0, axis=1)
 
         def arranged(x: jax.Array) -> jax.Array:
-            x = jax.vmap(lambda rows, index: rows.at[index].get(unique_indices=True))(x, order)
+            if platform() != "gpu":
+                x = jax.vmap(lambda rows, index: rows.at[index].get(unique_indices=True))(x, order)
             return jnp.pad(x, [(0, 0), (0, chunks * size - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
 
         hidden, labels, weights = map(arranged, (hidden, labels, weights))
@@ -67,7 +68,9 @@ def _sums_and_gradients(
         sums, for_hidden = chunk(0)
     else:
         zeros = jax.tree.map(jnp.zeros_like, (jax.eval_shape(chunk, 0)[0], output.hidden))
-        sums, for_hidden = jax.lax.fori_loop(0, (weights != 0).any(axis=(0, 2)).sum(), add, zeros)
+        # A GPU would wait for its host at each turn of a loop whose count is data.
+        count = labels.shape[1] if platform() == "gpu" else (weights != 0).any(axis=(0, 2)).sum()
+        sums, for_hidden = jax.lax.fori_loop(0, count, add, zeros)
     total, z_part, for_kernel, for_bias = jax.tree.map(lambda x: x.sum(axis=0), sums)
     return (total, z_part), Projection(for_hidden.reshape(output.hidden.shape), for_kernel, for_bias)
 

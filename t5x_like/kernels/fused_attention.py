@@ -1,6 +1,7 @@
-"""Attention that never builds a length x length array. This file pads, shards and launches the kernels of flash.py."""
+"""Flash attention, which never stores its weights. This file pads, shards and launches our kernels, or cuDNN's."""
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,22 +11,37 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 
-from t5x_like.kernels import flash, tiling
+from t5x_like.kernels import cudnn_attention, flash, shards, tiling
 from t5x_like.kernels.flash import Side
 from t5x_like.kernels.shards import split
 from t5x_like.masks import Visibility
 
 SAVED = "fused_attention"  # What a rematerialisation policy keeps, so as not to run the forward kernel twice.
+_CUDNN: dict[str, Callable[..., jax.Array]] = {"cudnn": cudnn_attention.masked, "cudnn_causal": cudnn_attention.causal}
+_TPU_VMEM = 16 * 2**20  # What a kernel may use unless it asks for more.
 
 
 class Target(NamedTuple):
+    """Which kernel runs, and how."""
+
     platform: str  # On "cpu" the kernels are interpreted.
-    block: int
+    block: int  # The side of a tile.
+    kernel: str = "fused"  # As `model.attention` names it. This one is ours.
+    warps: int = 0  # This and the next are for Triton. 0 is a warp for each 16 queries.
+    stages: int = 2
 
     @classmethod
     def found(cls, length: int) -> "Target":
-        platform = jax.default_backend()
+        return cls.on(shards.platform(), length)
+
+    @classmethod
+    def on(cls, platform: str, length: int) -> "Target":
         return cls(platform, 64 if platform == "gpu" else 128 if length < 1024 else 256)
+
+
+def has_triton() -> bool:
+    """Says whether this JAX can compile our kernel for a GPU. JAX 0.12 removed the back end that does."""
+    return importlib.util.find_spec("jax._src.pallas.triton") is not None
 
 
 def fused_attention(
@@ -54,18 +70,28 @@ def fused_attention(
 def _padded(
     target: Target, query: jax.Array, key: jax.Array, value: jax.Array, queries: Visibility, keys: Visibility, bias: Any
 ) -> jax.Array:
-    (*_, length, size), block = query.shape, target.block
-    extra = max(pl.next_power_of_2(size), 16) - size
+    *_, length, size = query.shape
+    if target.kernel in _CUDNN:
+        kernel, block, extra = _CUDNN[target.kernel], cudnn_attention.MULTIPLE, -size % cudnn_attention.MULTIPLE
+    else:
+        kernel, block, extra = functools.partial(_tiled, target), target.block, max(pl.next_power_of_2(size), 16) - size
     query, key, value = (
         jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % block), (0, extra))) for x in (query, key, value)
     )
     queries, keys = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, -x.shape[1] % block))), (queries, keys))
+    return kernel(query, key, value, queries, keys, bias)[:, :, :length, :size]
+
+
+def _tiled(
+    target: Target, query: jax.Array, key: jax.Array, value: jax.Array, queries: Visibility, keys: Visibility, bias: Any
+) -> jax.Array:
+    block = target.block
     visible = tiling.visible_tiles(queries, keys, block)
     # Padding queries leave segment 0, so that one comparison keeps them from the padding keys too.
     asking = Side(query, jnp.where(queries.segment > 0, queries.segment, -1)[:, None], queries.horizon[:, None])
     asked = Side(key, keys.segment[:, None], keys.rank[:, None], value)
     tiles = None if bias is None else tiling.bias_tiles(bias.astype(jnp.float32), block)
-    return _attend(target, visible, tiles, asking, asked)[:, :, :length, :size]
+    return _attend(target, visible, tiles, asking, asked)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -147,7 +173,7 @@ def _launch(
     own = jax.tree.map(lambda x: x if x.ndim == 4 else x[..., None], own)
     other = jax.tree.map(lambda x: x if x.ndim == 4 else x[..., None, :], other)
     shapes = [(*shape[:-1], block, shape[-1]) for shape, _ in outputs]
-    scalars, options = _options(target)
+    scalars, options = _options(target, _vmem_bytes(tiles, other))
     return pl.pallas_call(
         body,
         [
@@ -167,15 +193,24 @@ def _launch(
     )(tiling.spans(visible).ravel(), tiles, own, other)
 
 
-def _options(target: Target) -> tuple[pl.BlockSpec, dict[str, Any]]:
+def _vmem_bytes(tiles: jax.Array | None, other: Side) -> int:
+    """A TPU holds two copies of one head's tiles and of its whole other side, each padded to 8 x 128 words."""
+    held = [(*x.shape[2:], x.dtype.itemsize) for x in jax.tree.leaves(other)]
+    side = sum(max(rows * item, 32) * max(columns, 128) for rows, columns, item in held)
+    return 2 * (side + (0 if tiles is None else 4 * math.prod(tiles.shape[1:]))) + _TPU_VMEM // 2
+
+
+def _options(target: Target, vmem_bytes: int) -> tuple[pl.BlockSpec, dict[str, Any]]:
     """Where loop bounds lie, and what the compiler is told."""
     if target.platform == "gpu":
         from jax.experimental.pallas import triton  # Gone from JAX 0.12.
 
-        return pl.BlockSpec(), {"compiler_params": triton.CompilerParams(num_warps=target.block // 16, num_stages=2)}
+        params: Any = triton.CompilerParams(num_warps=target.warps or target.block // 16, num_stages=target.stages)
+        return pl.BlockSpec(), {"compiler_params": params}
     if target.platform == "tpu":
         from jax.experimental.pallas import tpu
 
-        params = tpu.CompilerParams(dimension_semantics=("parallel",))
+        limit = vmem_bytes if vmem_bytes > _TPU_VMEM else None
+        params = tpu.CompilerParams(dimension_semantics=("parallel",), vmem_limit_bytes=limit)
         return pl.BlockSpec(memory_space=tpu.SMEM), {"compiler_params": params}
     return pl.BlockSpec(), {"interpret": True}

@@ -6,6 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from t5x_like.kernels.shards import platform, split
+
 
 class Projection(NamedTuple):
     """Logits that are yet to be computed."""
@@ -28,8 +30,10 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float = 0.0) 
     """
     logits = logits.astype(jnp.float32)
     log_z = jax.nn.logsumexp(logits, axis=-1)
-    # A comparison, not a gather: it fuses with the softmax's gradient and splits over a sharded vocabulary.
-    target = jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+    if platform() == "cpu" and split("vocab", logits.shape[-1])[1] == 1:  # A CPU would write out the comparison below.
+        target = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="fill", fill_value=0)[..., 0]
+    else:  # It fuses with the softmax's gradient, and splits over a sharded vocabulary.
+        target = jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
     if smoothing:
         target = (1 - smoothing) * target + smoothing * logits.mean(axis=-1)
     return log_z - target, log_z

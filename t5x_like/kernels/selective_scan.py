@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from t5x_like.kernels.shards import platform
+
 SHORTEST_CHUNK, LONGEST_CHUNK = 4, 64
 _CPU_CACHE = 2**16  # Floats. A CPU is three times as fast on a chunk whose states fit.
 # Plain products and sums would do, but a CPU runs them and their gradients ten times slower.
@@ -27,7 +29,7 @@ def selective_scan(
 ) -> tuple[jax.Array, jax.Array]:
     """state = exp(step * rate) * state + step * write * x. Returns each token's read . state, and the last state."""
     length = x.shape[1]
-    room = max(_CPU_CACHE // state.size, SHORTEST_CHUNK) if jax.default_backend() == "cpu" else LONGEST_CHUNK
+    room = max(_CPU_CACHE // state.size, SHORTEST_CHUNK) if platform() == "cpu" else LONGEST_CHUNK
     size = 1 << (min(length, room, LONGEST_CHUNK) - 1).bit_length()
     count = -(-length // size)
 

@@ -1,10 +1,19 @@
-"""Lets a kernel ask how the mesh in use splits an array."""
+"""Lets a kernel ask about the mesh in use: what its devices are, and how it splits an array."""
 
 import math
 from typing import Any
 
 import flax.linen as nn
 import jax
+
+
+def platform() -> str:
+    """Names the kind of device that the code being traced will run on: "cpu", "gpu" or "tpu".
+
+    It is the mesh's, so a CPU can compile what a GPU will run. With no mesh, code runs on JAX's default back end.
+    """
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device.platform if device else jax.default_backend()
 
 
 def split(logical_axis: str, size: int) -> tuple[Any, int]:

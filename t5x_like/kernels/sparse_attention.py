@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_like.kernels.attention import room_for
 from t5x_like.kernels.tiling import diagonals, in_blocks
 from t5x_like.masks import Array, Visibility, attention_mask
 
@@ -37,7 +38,7 @@ class _Sums(NamedTuple):
 
 
 Bias = jax.Array | None  # [heads, 2 * reach + 1], as for the reference.
-Dropout = Callable[[jax.Array], jax.Array]
+Dropout = Callable[[jax.Array], jax.Array] | None  # None is inference.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,8 +102,17 @@ class Strided:
         lines = columns.query.shape[2]
         if bias is not None:
             bias = diagonals(_at(bias, np.arange(-lines, lines + 1) * self.stride), lines)[:, None, None]
-        part = _attend(columns, columns, ~np.eye(lines, dtype=bool), bias, dropout)
-        yield _joined(transposed(part), tokens.query.shape[1])
+
+        def attend(tiles: _Tokens) -> _Sums:
+            return _attend(tiles, tiles, jnp.arange(lines) != jnp.arange(lines)[:, None], bias, dropout)
+
+        batch, length, heads, _ = tokens.query.shape
+        if dropout or room_for(batch, heads, lines**2) >= self.stride:
+            part = attend(columns)
+        else:  # Inference on a long text takes the columns in turn.
+            each = jax.lax.map(attend, jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], columns))
+            part = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), each)
+        yield _joined(transposed(part), length)
 
 
 def sparse_attention(
@@ -112,7 +122,7 @@ def sparse_attention(
     visibility: Visibility,
     pattern: Window | Strided,
     bias: Bias = None,
-    dropout: Dropout = lambda weights: weights,
+    dropout: Dropout = None,
 ) -> jax.Array:
     """As `attention.attention` with this pattern, among the queries' own tokens and with no branches."""
     assert visibility.branch is None
@@ -163,7 +173,8 @@ def _attend(queries: _Tokens, keys: _Tokens, allowed: Array, bias: jax.Array | N
     logits = jnp.where(mask, logits if bias is None else logits + jnp.moveaxis(bias, 0, 2), -jnp.inf)
     top = jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True, initial=_NOTHING)
     weights = jnp.exp(logits - top)
-    dropped = dropout(weights.astype(keys.value.dtype)).reshape(*query.shape[:4], -1)
+    dropped = weights.astype(keys.value.dtype)
+    dropped = (dropout(dropped) if dropout else dropped).reshape(*query.shape[:4], -1)
     mixed = jnp.einsum("bnhqk,bnkhd->bnhqd", dropped, keys.value, preferred_element_type=jnp.float32)
     sums = top, weights.sum(axis=-1, keepdims=True), mixed.reshape(batch, tiles, heads, side, size)
     return _Sums(*(x.swapaxes(2, 3) for x in sums))

@@ -6,8 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from t5x_like.kernels.attention import attention
-from t5x_like.kernels.fused_attention import fused_attention
+from t5x_like.kernels.attention import attention, attention_in_blocks
+from t5x_like.kernels.cpu_attention import cpu_attention
+from t5x_like.kernels.fused_attention import Target, fused_attention
+from t5x_like.kernels.shards import platform
 from t5x_like.masks import Order, Visibility
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.initialisers import Role
@@ -48,6 +50,7 @@ class Attention(nn.Module):
 
     honours: ClassVar[Order] = Order.ANY
     takes_bias: ClassVar[bool] = True
+    float32_residual: ClassVar[bool] = False
 
     @nn.compact
     def __call__(
@@ -112,11 +115,16 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def _attend(self, heads: Heads, queries: Visibility, keys: Visibility | None, bias: jax.Array | None) -> jax.Array:
-        # Only a model that trains has a dropout key. A run settles "auto" and checks "fused" before it starts.
-        if self.config.attention == "fused" and self.has_rng("dropout"):
-            assert not self.config.dropout_at("attention")
-            return fused_attention(*heads, queries, keys, bias)
-        return attention(*heads, queries, keys, bias, dropout(self.config, "attention"))
+        c = self.config
+        if not self.has_rng("dropout"):  # Only a model that trains has that key.
+            return attention_in_blocks(*heads, queries, keys, bias)
+        if c.attention in ("auto", "reference"):  # A run settles "auto", and checks any other kernel, before it starts.
+            dense_attention = cpu_attention if platform() == "cpu" else attention
+            drop = dropout(c, "attention") if c.dropout_at("attention") else None
+            return dense_attention(*heads, queries, keys, bias, drop)
+        assert not c.dropout_at("attention")
+        target = Target.found(heads.key.shape[2])._replace(kernel=c.attention)
+        return fused_attention(*heads, queries, keys, bias, target)
 
     @staticmethod
     def products(c: ModelConfig, length: int, keys: int | None = None) -> int:

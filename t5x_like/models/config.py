@@ -5,10 +5,10 @@ import itertools
 import math
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 
 from t5x_like.errors import UserError, at_least, unknown
+from t5x_like.kernels import shards
 
 DropoutSite = Literal["embeddings", "attention", "hidden", "residual", "output"]
 MIXER_NAMES = ("full", "window", "strided", "linear", "performer", "mamba")
@@ -104,7 +104,8 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # Of activations; weights are float32.
     remat: Literal["none", "dots", "full"] = "none"  # Recompute all but matrix products, or whole layers.
     scan: bool = False  # Compile one layer for all. Parameters and checkpoints are the same either way.
-    attention: Literal["auto", "fused", "reference"] = "auto"  # For training. Inference uses the reference.
+    # The kernel for training. Inference uses the reference, on a block of queries at a time if the text is long.
+    attention: Literal["auto", "fused", "cudnn", "cudnn_causal", "reference"] = "auto"
 
     def __post_init__(self) -> None:
         sizes = ("layers", "encoder_layers", "width", "heads", "kv_heads", "head_size", "mlp_size", "vocab_size")
@@ -199,5 +200,9 @@ class ModelConfig:
 
     @property
     def compute_dtype(self) -> jnp.dtype:
-        automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        """The type of activations on the mesh in use."""
+        return self.dtype_on(shards.platform())
+
+    def dtype_on(self, platform: str) -> jnp.dtype:
+        automatic = "float32" if platform == "cpu" else "bfloat16"
         return jnp.dtype(automatic if self.dtype == "auto" else self.dtype)

@@ -71,6 +71,8 @@ class Stack(nn.Module):
 
         kinds = c.layer_kinds(self.layers)
         mixers = [MIXERS[name] for name, _ in kinds]
+        if c.norm_place == "pre" and any(getattr(mixer, "float32_residual", False) for mixer in mixers):
+            x = x.astype(jnp.float32)
         if (honoured := min(mixer.honours for mixer in mixers)) < Order.ANY:
             # Callers refuse such masks beforehand. A row that they missed must not get a plausible result.
             x += jnp.where(order_of(stream.visibility) > honoured, jnp.nan, 0).astype(x.dtype)[:, None, None]

@@ -29,7 +29,11 @@ def unload_if_crowded(most: int) -> None:
 @functools.cache
 def _use_disk() -> None:
     """JAX_COMPILATION_CACHE_DIR chooses another folder, and JAX_ENABLE_COMPILATION_CACHE=false turns it off."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    if jax.default_backend() == "gpu" and jax.process_count() > 1:
+        # The hosts share out XLA's autotuning. One that found the program in its cache would never send its share,
+        # and the others would wait for a day.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compilations")))
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -83,23 +84,26 @@ def make_mesh(spec: str = "", devices: Sequence[Any] | None = None) -> Mesh:
         log.warning(f"The mesh '{spec}' uses {len(used)} of the {len(found)} devices.")
     if warning := slow_links(sizes, len(counts), name):
         log.warning(warning)
-    if len(counts) == 1:
-        grid = mesh_utils.create_device_mesh(tuple(sizes.values()), used, allow_split_physical_axes=True)
-    else:
-        outer = _across(sizes, len(counts))
-        grid = mesh_utils.create_hybrid_device_mesh(
-            [sizes[axis] // outer[axis] for axis in sizes],
-            list(outer.values()),
-            used,
-            process_is_granule=used[0].platform == "cpu",
-            allow_split_physical_axes=True,
-        )
+    outer = _across(sizes, len(counts))
+    inner = [sizes[axis] // outer[axis] for axis in sizes]
+    islands = np.empty(len(counts), object)
+    for number, (_, members) in enumerate(itertools.groupby(used, _island)):
+        islands[number] = mesh_utils.create_device_mesh(inner, list(members), allow_split_physical_axes=True)
+    grid = np.block(islands.reshape(list(outer.values())).tolist())
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def _island(device: Any) -> int:
     """XLA numbers GPU nodes as it does TPU slices, however many processes a node runs."""
-    return device.process_index if device.platform == "cpu" else getattr(device, "slice_index", 0)
+    return getattr(device, _island_field(device), 0)
+
+
+def _island_field(device: Any) -> str:
+    """`slice_index` is deprecated on GPUs. With neither name a process is an island, which never crosses nodes."""
+    if device.platform == "tpu":
+        return "slice_index"
+    known = ("slice_index", "partition_index") if device.platform == "gpu" else ()
+    return next((name for name in known if hasattr(device, name)), "process_index")
 
 
 def _across(sizes: Mapping[str, int], islands: int) -> dict[str, int]:
@@ -135,6 +139,11 @@ def _rules(mesh: Mesh) -> dict[Any, Any]:
     """The table, less the axes that this mesh lacks."""
     rules: dict[Any, Any] = dict(RULES)
     return rules if "expert" in mesh.shape else rules | {"batch": rules["pooled"], "expert": None}
+
+
+def platform_of(mesh: Mesh) -> str:
+    """Names the kind of the mesh's devices: "cpu", "gpu" or "tpu"."""
+    return mesh.devices.flat[0].platform
 
 
 def batch_shards(mesh: Mesh | Mapping[str, int]) -> int:

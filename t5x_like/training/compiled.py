@@ -21,7 +21,7 @@ def step_arguments(job: Job, learner: Learner) -> tuple[Any, ...]:
 
 def compile_step(job: Job, learner: Learner) -> jax.stages.Compiled:
     with use_mesh(learner.mesh):
-        return Learner.step.lower(learner, *step_arguments(job, learner)).compile()
+        return learner.compile(*step_arguments(job, learner))
 
 
 def compiled_bytes(step: jax.stages.Compiled) -> int:

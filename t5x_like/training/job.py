@@ -111,7 +111,9 @@ class Job:
         if refusal := self.batch_refusal(batch_shards(mesh)):
             raise UserError(refusal)
         check_experts(self.config.model.experts, mesh.shape)
-        model = with_kernels(self.model, self.loader.shape)
+        plain_causal = self.config.architecture == "causal_decoder" and not self.loader.supply.has_inputs
+        device = next(iter(mesh.local_devices), mesh.devices.flat[0])
+        model = with_kernels(self.model, self.loader.shape, device, plain_causal)
         loss = None
         if self.task and model.config.head:
             loss = Loss(type(self.task.task).loss, train.label_smoothing, self.config.finetune.temperature)

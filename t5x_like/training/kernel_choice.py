@@ -3,12 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from t5x_like.batch import RowShape
-from t5x_like.kernels.checks import check_attention
-from t5x_like.kernels.fused_attention import Target
+from t5x_like.kernels.checks import check_attention, check_compiles
+from t5x_like.kernels.fused_attention import Target, has_triton
 from t5x_like.models.attention import Attention
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.mixers import MIXERS, mixers_of
@@ -22,22 +24,56 @@ FUSED_FROM = {"gpu": 256, "tpu": 256}
 
 
 def wants_fused(c: ModelConfig, row: RowShape, platform: str) -> bool:
-    """Before it is known whether the kernel can serve the model."""
+    """Before it is known whether a kernel can serve the model."""
     pays = max(row.source, row.stream) >= FUSED_FROM.get(platform, math.inf)
     pays &= "full" in mixers_of(c) or row.source > 0  # Other mixers have kernels of their own.
-    return c.attention == "fused" or (c.attention == "auto" and pays)
+    return pays if c.attention == "auto" else c.attention != "reference"
 
 
-def with_kernels(model: Transformer, row: RowShape) -> Transformer:
-    """The model with `attention` settled as "fused" or "reference"."""
-    c, lengths = model.config, [length for length in (row.source, row.stream) if length]
+def with_kernels(model: Transformer, row: RowShape, device: Any = None, plain_causal: bool = False) -> Transformer:
+    """Gives the model with `attention` settled: the first kernel that passes its check on `device`, or "reference".
+
+    With `plain_causal`, each row is known to hold one causal sequence.
+    """
+    c, device = model.config, device or jax.local_devices()[0]
     for note in _departures(c):
         log.warning(note)
-    fused = wants_fused(c, row, jax.default_backend())
-    if fused and (fault := unfit_for_fused(c) or _fault(c, lengths)):
-        log.warning(f"Training with reference attention and not the fused kernel, since {fault}.")
-        fused = False
-    return model.clone(config=dataclasses.replace(c, attention="fused" if fused else "reference"))
+    chosen: Any = "reference"
+    faults: dict[str, str] = {}
+    for kernel in candidates(c, device, plain_causal) if wants_fused(c, row, device.platform) else ():
+        fault = unfit_for_fused(c) or _unfit(kernel, c, device, plain_causal) or _fault(kernel, c, row, device)
+        if not fault:
+            chosen = kernel
+            break
+        faults.setdefault(fault, kernel)
+    for fault, kernel in faults.items():
+        log.warning(f"Training with {chosen} attention and not the {kernel} kernel, since {fault}.")
+    return model.clone(config=dataclasses.replace(c, attention=chosen))
+
+
+def candidates(c: ModelConfig, device: Any, plain_causal: bool) -> list[str]:
+    """Lists the kernels to try, best first."""
+    if c.attention.startswith("cudnn"):
+        return [c.attention]
+    if device.platform != "gpu":
+        return ["fused"]
+    if c.attention == "fused":
+        return ["fused", "cudnn"]
+    ranked = ["cudnn_causal", "fused", "cudnn"]
+    return [kernel for kernel in ranked if not _unfit(kernel, c, device, plain_causal)] or ["fused"]
+
+
+def _unfit(kernel: str, c: ModelConfig, device: Any, plain_causal: bool) -> str:
+    """Says why one kernel cannot serve this model on this device, as far as is known without trying it."""
+    if kernel == "fused":
+        return "JAX 0.12 and later cannot compile it for a GPU" if device.platform == "gpu" and not has_triton() else ""
+    if device.platform != "gpu" or not _at_hand(device):
+        return "cuDNN needs an NVIDIA GPU at hand"
+    if c.dtype_on("gpu") != jnp.bfloat16:
+        return "cuDNN does not compute in float32"
+    if kernel == "cudnn_causal" and (c.position_bias or not plain_causal):
+        return "it needs a causal decoder on plain text, with no position bias"
+    return ""
 
 
 def _departures(c: ModelConfig) -> Iterator[str]:
@@ -51,12 +87,12 @@ def _departures(c: ModelConfig) -> Iterator[str]:
             yield f"The {name} layers have no attention weights to drop. Dropout applies at its other sites."
         if c.two_stream and issubclass(mixer, SparseAttention):
             yield f"With two streams, the {name} layers follow their pattern at the cost of full attention."
-        if c.attention == "fused" and name != "full":
-            yield f"The fused kernel is for full attention. The {name} layers run in plain JAX."
+        if c.attention not in ("auto", "reference") and name != "full":
+            yield f"The {c.attention} kernel is for full attention. The {name} layers run in plain JAX."
 
 
 def unfit_for_fused(c: ModelConfig) -> str:
-    """Why the kernel cannot serve this model on any device. Empty if it can."""
+    """Says why no fused kernel can serve this model on any device. It is empty if one can."""
     if c.dropout_at("attention"):
         return "it has no attention dropout (to use it, leave attention out of model.dropout_sites)"
     if c.two_stream and c.position_bias:
@@ -64,10 +100,22 @@ def unfit_for_fused(c: ModelConfig) -> str:
     return ""
 
 
-def _fault(c: ModelConfig, lengths: list[int]) -> str:
+def _fault(kernel: str, c: ModelConfig, row: RowShape, device: Any) -> str:
     # The run's own reach, since a device may have no room for the tiles of a long one.
-    reach = {"relative": c.relative_max_distance, "alibi": max(lengths)}.get(c.positions, 0)
-    checks = (
-        check_attention(c.compute_dtype, c.head_dim, Target.found(n), reach, c.positions == "relative") for n in lengths
-    )
-    return max(check.fault for check in checks)
+    reach = {"relative": c.relative_max_distance, "alibi": max(row.source, row.stream)}.get(c.positions, 0)
+    for length in filter(None, (row.source, row.stream)):
+        target = Target.on(device.platform, length)._replace(kernel=kernel)
+        case = c.dtype_on(device.platform), c.head_dim, target, reach, c.positions == "relative"
+        if _at_hand(device) and (fault := check_attention(*case).fault):
+            return fault
+        # A TPU holds a head's whole length in its fast memory. A GPU's tiles are the same at any length.
+        if (device.platform == "tpu" or not _at_hand(device)) and (
+            fault := check_compiles(*case, length, device).fault
+        ):
+            return fault
+    return ""
+
+
+def _at_hand(device: Any) -> bool:
+    """Any other device only compiles."""
+    return device in jax.devices()

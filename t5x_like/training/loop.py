@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from t5x_like import paths
+from t5x_like import machine, paths
 from t5x_like.data.integrity import Watch
 from t5x_like.data.loader import prefetch
 from t5x_like.errors import UserError
@@ -19,7 +19,7 @@ from t5x_like.progress import log, progress
 from t5x_like.runtime import checkpoints, hosts
 from t5x_like.runtime.compilations import keep_compilations
 from t5x_like.runtime.config import Config
-from t5x_like.runtime.mesh import make_mesh, use_mesh
+from t5x_like.runtime.mesh import make_mesh, platform_of, use_mesh
 from t5x_like.runtime.run_folder import CONTINUATIONS, VALIDATION, RunFolder
 from t5x_like.training import agreement, provenance, start
 from t5x_like.training.feed import feed
@@ -76,6 +76,7 @@ def train(config: Config | Job, out: str | Path) -> Result:
         hosts.on_leader(lambda: provenance.record(run, job, mesh, carried))
         agreement.check_shared(run)
         if done < steps:
+            _name_devices(learner)
             state = _run_steps(job, run, learner, heldout, watches, state, done, carried)
         heldout.finish(run, state.params)
     return Result(done, steps, dict(mesh.shape))
@@ -134,13 +135,13 @@ def _run_steps(
             if step == max(calm, done + 1):
                 learner = job.without_dropout().learner(learner.mesh)
             if step in (done + 1, calm):
-                Learner.step.lower(learner, state, *arguments).compile()  # Off the clock.
+                take_step = learner.compile(state, *arguments)  # Off the clock.
                 speed.start()
             if traced and step == traced[0] and hosts.is_leader():
                 jax.block_until_ready(state)
                 folder = tracing.enter_context(paths.uploaded(run.tensorboard))
                 tracing.enter_context(jax.profiler.trace(folder, create_perfetto_trace=True))
-            state, pending[step] = learner.step(state, *arguments)
+            state, pending[step] = take_step(state, *arguments)
             if traced and step == traced[-1]:
                 jax.block_until_ready(state)
                 tracing.close()
@@ -167,7 +168,7 @@ def _run_steps(
                 row |= {"learning_rate": rate, **speed.read(step)}
                 try:
                     row |= heldout.measure(state.params) if measuring else {}
-                except Exception:  # It has dense attention, and may run out of memory where training does not.
+                except Exception:  # It has shapes of its own, and may run out of memory where training does not.
                     if hosts.count() == 1:  # The others may not have failed, and would never join the save.
                         logs.write(row)
                         save()
@@ -183,6 +184,15 @@ def _run_steps(
         then = "finishes the run" if last else "resumes"
         raise Stopped(f"Interrupted, and saved step {step:,}. The same command {then}.")
     return state
+
+
+def _name_devices(learner: Learner) -> None:
+    """JAX falls back to the CPU with hardly a word, so a run says where it trains."""
+    mesh, c = learner.mesh, learner.model.config
+    kind = mesh.devices.flat[0].device_kind
+    log.info(f"Using {mesh.size} x {kind} in {c.compute_dtype.name}, with {c.attention} attention.")
+    if fault := machine.unused_gpus(platform_of(mesh)):
+        log.warning(fault)
 
 
 def _diverged(run: RunFolder, saver: checkpoints.Writer, step: int, cause: str) -> Diverged:

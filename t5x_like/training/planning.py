@@ -10,9 +10,11 @@ import jax
 
 from t5x_like.errors import UserError, unknown
 from t5x_like.models.cost import active_parameters, weights_of
+from t5x_like.progress import progress
 from t5x_like.runtime.config import Config
 from t5x_like.runtime.mesh import ISLANDS, batch_shards, check_experts, island_size, make_mesh, mesh_sizes, slow_links
 from t5x_like.training.compiled import compile_step, compiled_bytes
+from t5x_like.training.deviceless import compile_only_gpus
 from t5x_like.training.hardware import HARDWARE, Hardware
 from t5x_like.training.job import Job
 from t5x_like.training.memory import Memory, estimate_memory
@@ -70,10 +72,11 @@ def plan(
     """Plans for `devices` of a `kind` in HARDWARE, by default for those at hand. It allocates no weights.
 
     `per_node` is how many share a GPU node or a TPU slice. `utilisation` is the share of their peak FLOP/s to assume.
-    With no data, rows are of plain text, or with `pairs` of inputs and targets. `compile` also asks the compiler.
+    With no data, rows are of plain text, or with `pairs` of inputs and targets. `compile` also asks the compiler,
+    which for a `kind` of GPU needs no such device.
     """
     _check(devices, per_node, utilisation)
-    hardware, source = _named(kind, compile) if kind else (None, "")
+    hardware, source = _named(kind) if kind else (None, "")
     job = config if isinstance(config, Job) else job_to_plan(config, pairs)
     devices = _count(job.config.mesh, devices, 1 if kind else jax.device_count())
     if hardware is None:
@@ -108,7 +111,7 @@ def plan(
         suggestion=suggestion,
         seconds=device_seconds / used,
         device_hours=device_seconds / 3600,
-        compiled_bytes_per_device=_compiled(job, devices) if compile else None,
+        compiled_bytes_per_device=_compiled(job, devices, hardware if kind else None) if compile else None,
         assumptions=list(_assumptions(job, hardware, source, utilisation)),
         warnings=list(filter(None, _warnings(job, mesh, devices, hardware, named=bool(kind)))),
     )
@@ -129,11 +132,9 @@ def _count(spec: str, asked: int | None, default: int) -> int:
     return asked or max(needed, default)
 
 
-def _named(kind: str, compile: bool) -> tuple[Hardware, str]:
+def _named(kind: str) -> tuple[Hardware, str]:
     if (name := "-".join(kind.lower().replace("_", " ").split())) not in HARDWARE:
         raise unknown("kind of device", kind, HARDWARE)
-    if compile:
-        raise UserError("--compile asks the compiler of the devices at hand, so it cannot serve --kind. Remove one.")
     return HARDWARE[name], "data sheet, bfloat16"
 
 
@@ -147,13 +148,15 @@ def _at_hand(job: Job, devices: int) -> tuple[Hardware, str]:
     return Hardware(first.device_kind, first.platform, peak, memory, island_size(jax.devices())), source
 
 
-def _compiled(job: Job, devices: int) -> int:
-    if devices > jax.device_count():
+def _compiled(job: Job, devices: int, named: Hardware | None) -> int:
+    if not named and devices > jax.device_count():
         raise UserError(
             f"--compile needs {devices} devices, and there are {jax.device_count()}. For virtual ones, set "
             f"JAX_PLATFORMS=cpu and JAX_NUM_CPU_DEVICES={devices}."
         )
-    return compiled_bytes(compile_step(job, job.learner(make_mesh(job.config.mesh, jax.devices()[:devices]))))
+    found = compile_only_gpus(named, devices) if named else jax.devices()[:devices]
+    with progress("Compiling the step"):
+        return compiled_bytes(compile_step(job, job.learner(make_mesh(job.config.mesh, found))))
 
 
 def _warnings(job: Job, mesh: dict[str, int], devices: int, hardware: Hardware, named: bool) -> Iterator[str]:

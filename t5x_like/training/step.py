@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from t5x_like.models.heads import next_sentence_terms, token_terms
 from t5x_like.models.terms import COLLECTION, Measure, Terms, sown_terms
 from t5x_like.models.transformer import Params, Transformer, init_params
 from t5x_like.runtime.config import OptimizerConfig
-from t5x_like.runtime.mesh import replicated, sharded_params, shardings_of
+from t5x_like.runtime.mesh import platform_of, replicated, sharded_params, shardings_of
 from t5x_like.training.optimisers import make_optimiser
+
+_OVERLAP = "xla_gpu_enable_latency_hiding_scheduler"  # Gathers the next layer's weights while this one computes.
 
 
 class State(NamedTuple):
@@ -76,6 +79,13 @@ class Learner:
         updates, opt_state = make_optimiser(self.optimizer).update(grads, state.opt_state, learnt)
         params = overlaid(state.params, jax.tree.map(lambda value, update: value + rate * update, learnt, updates))
         return self._placed(State(params, opt_state)), metrics | {"grad_norm": optax.tree.norm(grads)}
+
+    def compile(self, state: State, batch: Batch, rate: float, seed: int, step: int) -> jax.stages.Compiled:
+        """Compiles `step` for arguments like these, with the compiler's options for the mesh's devices."""
+        options: dict[str, str | bool] = {}
+        if platform_of(self.mesh) == "gpu" and self.mesh.size > 1 and _OVERLAP not in os.environ.get("XLA_FLAGS", ""):
+            options[_OVERLAP] = True
+        return Learner.step.lower(self, state, batch, rate, seed, step).compile(options or None)
 
     def terms(self, params: Params, batch: Batch, key: jax.Array) -> Terms:
         method = "task" if self.head_terms else "heads"

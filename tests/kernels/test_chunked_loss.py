@@ -31,6 +31,14 @@ def test_sums_and_gradients_equal_the_references(mesh, size):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), found, expected)
 
 
+def test_a_gpus_fixed_number_of_chunks_gives_the_same(monkeypatch):
+    monkeypatch.setattr("t5x_like.kernels.chunked_loss.platform", lambda: "gpu")
+    run = with_gradients(chunked_loss, size=16)
+    assert "while" not in str(run.trace(OUTPUT, WEIGHTS).jaxpr)
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
+    jax.tree.map(close, run(OUTPUT, WEIGHTS), with_gradients(whole_loss)(OUTPUT, WEIGHTS))
+
+
 def test_positions_with_no_weight_are_not_projected():
     poisoned = OUTPUT._replace(
         hidden=jnp.where((WEIGHTS == 0)[..., None] & (np.arange(4) > 0)[:, None, None], jnp.nan, OUTPUT.hidden)

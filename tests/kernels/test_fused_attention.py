@@ -1,5 +1,4 @@
 import functools
-import importlib.util
 import re
 
 import jax
@@ -8,11 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.pallas import tpu as pltpu
 
 from t5x_like import masks
 from t5x_like.kernels import tiling
 from t5x_like.kernels.attention import attention
-from t5x_like.kernels.fused_attention import Target, fused_attention
+from t5x_like.kernels.fused_attention import Target, fused_attention, has_triton
 from t5x_like.models.positions import alibi_bias
 from t5x_like.runtime.mesh import make_mesh, use_mesh
 
@@ -141,18 +141,23 @@ def test_no_array_grows_with_the_square_of_the_length(bias):
 @pytest.mark.parametrize(("platform", "block", "call"), [("gpu", 64, "triton"), ("tpu", 128, "tpu_custom_call")])
 @pytest.mark.parametrize("name", ["grouped", "cross"])
 def test_the_kernels_lower_for_accelerators(name, platform, block, call):
-    if platform == "gpu" and not importlib.util.find_spec("jax.experimental.pallas.triton"):
+    if platform == "gpu" and not has_triton():
         pytest.skip("this JAX has no Triton back end")
     traced = fused(platform, block).trace(*arguments(**CASES[name], size=64, dtype=jnp.bfloat16))
     text = traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
     assert len(re.findall(rf"custom_call @\S*{call}", text)) == 3
 
 
-@pytest.mark.accelerator
-@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or TPU")
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("name", CASES)
-def test_the_compiled_kernels_equal_the_reference(name, dtype):
-    with jax.default_matmul_precision("highest"):
-        expected = with_gradients(attention)(*arguments(**CASES[name]))
-    assert_close(with_gradients(fused_attention)(*arguments(**CASES[name], dtype=dtype)), expected, 0.03)
+def test_the_tpus_own_interpreter_finds_no_read_of_unwritten_memory():
+    given = arguments(**CASES["grouped"], dtype=jnp.bfloat16)
+    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(uninitialized_memory="nan")):
+        found = fused("tpu", 128)(*given)
+    assert_close(found, with_gradients(attention)(*arguments(**CASES["grouped"])), 0.03)
+
+
+@pytest.mark.parametrize(("length", "mebibytes"), [(1024, None), (32_768, 32)])
+def test_on_a_tpu_a_long_row_asks_for_the_fast_memory_that_its_keys_and_values_take(length, mebibytes):
+    given = arguments(masks.causal(*packed([[length]], length)), heads=1, kv_heads=1, size=64, dtype=jnp.bfloat16)
+    asked = re.findall(r"vmem_limit_bytes=(\w+)", str(fused("tpu", 256).trace(*given).jaxpr))
+    assert len(asked) == 3
+    assert all(int(limit) > mebibytes * 2**20 if mebibytes else limit == "None" for limit in asked)

@@ -8,9 +8,9 @@ ROWS, KERNELS = (np.random.default_rng(0).normal(size=shape).astype(np.float32) 
 
 
 @jax.jit
-def both(counts):
+def both(counts, share=1.0):
     def ours(kernels, rows):
-        return grouped(lambda kernel, rows, _: rows @ kernel, 4, kernels, rows, None, counts)
+        return grouped(lambda kernel, rows, _: rows @ kernel, 4, kernels, rows, None, counts, share)
 
     def theirs(kernels, rows):
         return jax.lax.ragged_dot(rows, kernels, counts)
@@ -35,3 +35,13 @@ def test_only_tiles_that_hold_a_groups_rows_are_computed(quick_compiles):
     grouped(counted, 4, KERNELS, ROWS, None, jax.numpy.array([5, 0, 1, 0]))
     jax.effects_barrier()
     assert calls == [4, 4, 4]
+
+
+@pytest.mark.parametrize("share", [1.0, 0.2])
+def test_a_gpus_fixed_number_of_tiles_gives_the_same(share, monkeypatch, quick_compiles):
+    monkeypatch.setattr("t5x_like.kernels.grouped.platform", lambda: "gpu")
+    fixed = jax.jit(lambda counts: both.__wrapped__(counts, share))
+    assert "while" not in str(fixed.trace(np.zeros(4, int)).jaxpr)
+    for counts in [(5, 1, 13, 1), (1, 1, 1, 0), (0, 0, 0, 21), (0, 0, 0, 0)]:
+        for ours, theirs in zip(*fixed(np.array(counts)), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)

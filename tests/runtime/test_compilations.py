@@ -35,3 +35,13 @@ def test_programs_are_unloaded_only_when_their_mappings_pass_the_limit(monkeypat
     monkeypatch.setattr(compilations, "_MOST_MAPPINGS", full - 100)
     compilations.keep_compilations()
     assert mappings() < full - 100
+
+
+@pytest.mark.parametrize(("back_end", "hosts", "cached"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)])
+def test_several_gpu_hosts_use_no_cache_so_that_all_of_them_autotune(back_end, hosts, cached, monkeypatch):
+    settings = {}
+    monkeypatch.setattr(jax, "default_backend", lambda: back_end)
+    monkeypatch.setattr(jax, "process_count", lambda: hosts)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    compilations._use_disk.__wrapped__()
+    assert settings.get("jax_enable_compilation_cache", True) == cached

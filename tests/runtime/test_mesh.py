@@ -126,3 +126,13 @@ def test_a_smaller_mesh_fills_one_node_first(warnings):
 def test_unequal_nodes_are_refused(devices, spec):
     with pytest.raises(UserError, match="8, 4 devices from its 2 nodes"):
         make_mesh(spec, devices)
+
+
+@pytest.mark.parametrize("renamed", [True, False])
+def test_gpus_that_lack_slice_index_never_shard_across_nodes(renamed):
+    fields = [("id", int), ("process_index", int), ("platform", str, "gpu"), ("device_kind", str, "NVIDIA H100")]
+    kind = dataclasses.make_dataclass("Gpu", fields, frozen=True)
+    if renamed:  # A process for each GPU, which only this name groups into nodes.
+        kind.partition_index = property(lambda device: device.id // 8)
+    mesh = make_mesh("", [kind(n, n if renamed else n // 8) for n in range(16)])
+    assert [[device.id // 8 for device in node.flat] for node in mesh.devices] == [[0] * 8, [1] * 8]

@@ -1,7 +1,9 @@
+import functools
 import gzip
 import os
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -44,6 +46,60 @@ def test_attention_dropout_falls_back_and_says_so(choose):
     back_end, said = choose(attention="fused", dropout=0.1)
     assert back_end == "reference"
     assert "no attention dropout" in said
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """The kernel for a GPU on which those that are `broken` fail their checks, and what the run said."""
+    monkeypatch.setattr(kernel_choice.log, "warning", (warnings := []).append)
+    monkeypatch.setattr(kernel_choice, "_at_hand", lambda _: True)
+
+    def choose(triton=True, plain_causal=False, broken=(), **fields):
+        monkeypatch.setattr(kernel_choice, "has_triton", lambda: triton)
+        monkeypatch.setattr(kernel_choice, "_fault", lambda kernel, *_: f"{kernel} broke" if kernel in broken else "")
+        model, gpu = Transformer(ModelConfig(**fields), "causal_decoder"), types.SimpleNamespace(platform="gpu")
+        chosen = kernel_choice.with_kernels(model, RowShape(0, 1024, 1), gpu, plain_causal)
+        return chosen.config.attention, " ".join(warnings)
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "said"),
+    [
+        ({}, "fused", ""),
+        ({"plain_causal": True}, "fused", ""),
+        ({"plain_causal": True, "positions": "rope"}, "cudnn_causal", ""),
+        ({"plain_causal": True, "positions": "rope", "dtype": "float32"}, "fused", ""),
+        ({"plain_causal": True, "positions": "rope", "broken": ["cudnn_causal"]}, "fused", "cudnn_causal broke"),
+        ({"positions": "rope"}, "fused", ""),
+        ({"triton": False}, "cudnn", ""),
+        ({"triton": False, "attention": "fused"}, "cudnn", "JAX 0.12"),
+        ({"triton": False, "dtype": "float32"}, "reference", "JAX 0.12"),
+        ({"broken": ["fused", "cudnn"]}, "reference", "cudnn broke"),
+        ({"attention": "cudnn_causal", "positions": "rope"}, "reference", "a causal decoder on plain text"),
+    ],
+)
+def test_a_gpu_takes_the_best_kernel_that_serves_and_says_what_did_not(on_gpu, case, kernel, said):
+    chosen, warnings = on_gpu(**case)
+    assert chosen == kernel
+    assert said in warnings if said else not warnings
+
+
+def test_on_a_tpu_a_kernel_must_also_compile_for_the_runs_own_length(monkeypatch):
+    def too_long(query, *_, target):
+        if query.shape[2] > 10_000:
+            raise RuntimeError("CompileTimeScopedVmemOom")
+        return query
+
+    monkeypatch.setattr(checks, "fused_attention", too_long)
+    monkeypatch.setattr(kernel_choice, "_at_hand", lambda _: True)
+    monkeypatch.setattr(kernel_choice, "check_attention", lambda *_: checks.Check(0.0))
+    on_cpu = functools.partial(checks.check_compiles.__wrapped__, device=jax.devices()[0])
+    monkeypatch.setattr(kernel_choice, "check_compiles", lambda *case: on_cpu(*case[:-1]))
+    tpu = types.SimpleNamespace(platform="tpu")
+    short, long = (kernel_choice._fault("fused", ModelConfig(), RowShape(0, n, 1), tpu) for n in (1024, 16_384))
+    assert (short, "16,384 tokens" in long) == ("", True)
 
 
 def drops_the_bias_gradient(query, key, value, queries, keys, bias, target):

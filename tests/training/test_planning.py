@@ -100,7 +100,7 @@ def test_the_compiler_agrees_on_tiny(quick_compiles):
         (["--kind", "h1000"], "Did you mean 'h100'"),
         (["--kind", "h100", "--devices", "12"], "12 devices do not fill nodes of 8"),
         (["--kind", "h100", "--devices", "16", "--config.mesh=data=12"], "takes 12 devices, which do not fill"),
-        (["--kind", "h100", "--compile"], "Remove one"),
+        (["--kind", "tpu-v4", "--compile"], "Compile on the TPU itself"),
         (["--utilisation", "40"], "such as 0.4"),
         (["--utilisation", "nan"], "such as 0.4"),
         (["--devices", "1000000000000"], "from 1 to 65,536"),
@@ -124,3 +124,12 @@ def test_more_devices_than_there_are_cannot_be_compiled_for():
 )
 def test_a_device_is_not_taken_for_one_with_a_shorter_name(kind, teraflops):
     assert listed(kind).peak_flops == teraflops * 1e12
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA L40", "NVIDIA RTX A1000", "NVIDIA H100 NVL", "NVIDIA GB200", "TPU v4 lite"])
+def test_a_device_whose_name_only_holds_a_listed_one_is_not_listed(kind):
+    assert listed(kind) is None
+
+
+def test_each_spelling_of_a_tpu_is_known():
+    assert [listed(f"TPU {name}").peak_flops / 1e12 for name in ("v5e", "v5p", "v5", "v6e")] == [197, 459, 459, 918]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from t5x_like.kernels.grouped import grouped, tile_size
 from t5x_like.kernels.product import dot_general
-from t5x_like.kernels.shards import split
+from t5x_like.kernels.shards import platform, split
 from t5x_like.masks import Visibility
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.feed_forwards.dense import FeedForward
@@ -138,9 +138,9 @@ def _mixture(c: ModelConfig, x: jax.Array, routes: Routes, kept: Any, inward: li
     def whole(weights: tuple[list[Linear], Linear], both: tuple[jax.Array, jax.Array], kept: Any) -> jax.Array:
         return narrow(weights[1], (widen(weights[0], both[0]), both[1]), kept)
 
-    size = tile_size(len(order), c.experts, jax.default_backend())
+    size = tile_size(len(order), c.experts, platform())
     if recomputes(c, c.experts // experts):
-        y = grouped(whole, size, (inward, down), (rows, gate), kept, counts)
+        y = grouped(whole, size, (inward, down), (rows, gate), kept, counts, share=experts / c.experts)
     else:
         y = grouped(narrow, size, down, (grouped(widen, size, inward, rows, None, counts), gate), kept, counts)
     return arranged(y, jnp.argsort(order)).reshape(copies.shape).sum(axis=2)

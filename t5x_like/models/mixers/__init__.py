@@ -5,6 +5,7 @@ which no token depends on one that the mask hides from it. With `slots` it is de
 
     honours                       the widest `masks.Order` of mask that it can follow
     takes_bias                    whether it uses `bias`, the table of relative or ALiBi positions
+    float32_residual              whether a pre-norm stack adds up its layers in float32, under mixed precision too
     products(config, length)      the multiply-adds of one row's forward pass
     activations(config, length)   the floats that one row keeps for the backward pass, without the norm before it and
                                   without the fused kernel. The tensor axis splits them.

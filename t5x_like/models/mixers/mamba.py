@@ -24,6 +24,7 @@ class Mamba(nn.Module):
 
     honours: ClassVar[Order] = Order.CAUSAL
     takes_bias: ClassVar[bool] = False
+    float32_residual: ClassVar[bool] = True  # As in the paper's code, and `residual_in_fp32` in transformers.
 
     @nn.compact
     def __call__(self, x: jax.Array, visibility: Visibility, slots: Slots | None, bias: jax.Array | None) -> jax.Array:

@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from t5x_like.kernels.attention import attention
+from t5x_like.kernels.attention import attention, attention_in_blocks
 from t5x_like.kernels.sparse_attention import Strided, Window, sparse_attention
 from t5x_like.masks import Visibility
 from t5x_like.models.attention import Attention, Heads, Slots, vectors
@@ -30,12 +30,15 @@ class SparseAttention(Attention):
             seen, keys = self.remembered(heads, visibility, slots)
             if has_context:
                 return attention(*seen, visibility, keys, bias)
-        pattern, drop = self.pattern(c), dropout(c, "attention")
-        if c.two_stream or visibility.branch is not None:  # Positions are not columns, so no tile can be skipped.
-            return attention(*heads, visibility, visibility, bias, drop, pattern)
-        if length <= pattern.computed(length):
-            return attention(*heads, visibility, None, bias, drop, pattern)
-        return sparse_attention(*heads, visibility, pattern, bias, drop)
+        pattern, trains = self.pattern(c), self.has_rng("dropout")
+        drop = dropout(c, "attention") if trains else None
+        scattered = c.two_stream or visibility.branch is not None  # Positions are not columns, so no tile is skipped.
+        if not scattered and length > pattern.computed(length):
+            return sparse_attention(*heads, visibility, pattern, bias, drop)
+        named = visibility if scattered else None
+        if trains:
+            return attention(*heads, visibility, named, bias, drop, pattern)
+        return attention_in_blocks(*heads, visibility, named, bias, pattern)
 
     @classmethod
     def activations(cls, c: ModelConfig, length: int) -> int:
