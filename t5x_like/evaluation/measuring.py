@@ -51,7 +51,8 @@ def measure(model: Model, task: Task, settings: Settings) -> SetResult:
     for name, own in task.prompts.items():
         part = list(itertools.islice(joined, len(own)))
         prompts[name] = {field: column([row[field] for row in part]) for field in part[0]}
-    return SetResult(prompts, task.fingerprint, task.split, {key: n for key, n in (task.counts | counts).items() if n})
+    counted = {key: n for key, n in (task.counts | counts).items() if n}
+    return SetResult(prompts, task.fingerprint, task.split, counted, model.dtype)
 
 
 def _scores(model: Model, scoring: encoding.Scoring) -> list[list[Score]]:

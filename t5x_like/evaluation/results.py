@@ -48,6 +48,7 @@ class SetResult:
     fingerprint: str = ""  # Of the rendered examples. Two results pair only if theirs agree.
     split: str = ""
     counts: dict[str, int] = dataclasses.field(default_factory=dict)  # Such as examples that were cut to fit.
+    dtype: str = ""  # What the model computed in. It is empty where a stored result does not say.
 
     @functools.cached_property
     def ids(self) -> np.ndarray:
@@ -82,13 +83,13 @@ class SetResult:
 
     def to_record(self) -> dict[str, Any]:
         prompts = {name: {key: x.tolist() for key, x in examples.items()} for name, examples in self.prompts.items()}
-        about = {"fingerprint": self.fingerprint, "split": self.split, "counts": self.counts}
+        about = {"fingerprint": self.fingerprint, "split": self.split, "counts": self.counts, "dtype": self.dtype}
         return about | {"chance": self.chance, "metrics": self.metrics, "prompts": prompts}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "SetResult":
         prompts = {name: {key: column(x) for key, x in found.items()} for name, found in record["prompts"].items()}
-        return cls(prompts, record["fingerprint"], record["split"], record["counts"])
+        return cls(prompts, record["fingerprint"], record["split"], record["counts"], record.get("dtype", ""))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

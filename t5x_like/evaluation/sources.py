@@ -182,6 +182,8 @@ def _tfds_rows(name: str, source: Source, split: str) -> Iterator[Record]:
         raise MissingSet(f"TFDS lacks {name}, or the fields that its prompts need. Use --data hub, or a folder.")
     import tensorflow_datasets as tfds
 
+    import t5x_like.data.tasks  # noqa: F401  It hides the GPUs from TensorFlow, which would take their memory.
+
     try:
         builder = tfds.builder(source.tfds)
         if not builder.is_prepared():

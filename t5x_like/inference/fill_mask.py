@@ -21,7 +21,7 @@ from t5x_like.models.mixers import check_architecture
 from t5x_like.models.transformer import Params, Transformer
 from t5x_like.progress import log
 from t5x_like.runtime import hosts
-from t5x_like.runtime.mesh import batch_shards, shard_batch, use_mesh
+from t5x_like.runtime.mesh import batch_shards, shard_batch
 
 _MASK = re.compile(r"\[mask\]|<mask>|<extra_id_\d+>", re.IGNORECASE)
 _MOST_CANDIDATES = 100
@@ -100,7 +100,7 @@ def _fill_in_place(model: Model, ids: list[int], top: int) -> list[list[Candidat
         return np.tile(np.pad(row, (0, bucket(len(row)) - len(row))).astype(np.int32), (batch_shards(model.mesh), 1))
 
     stream = Stream(padded(ids), masks.bidirectional(padded([1] * len(ids)), padded(np.arange(len(ids)))))
-    with use_mesh(model.mesh):
+    with model.on_devices():
         batch = shard_batch(Batch(stream, None, None, scored_at=padded(places)), model.mesh)
         scores, tokens = (
             x[0, : len(places)].tolist() for x in hosts.fetch(_best(model.module, top, model.params, batch))

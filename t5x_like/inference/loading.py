@@ -21,7 +21,7 @@ from t5x_like.paths import is_remote
 from t5x_like.runtime import checkpoints, hosts
 from t5x_like.runtime.compilations import keep_compilations
 from t5x_like.runtime.config import Config
-from t5x_like.runtime.mesh import make_mesh, sharded_params, shardings_of
+from t5x_like.runtime.mesh import make_mesh, platform_of, sharded_params, shardings_of
 from t5x_like.runtime.run_folder import RunFolder
 
 
@@ -58,7 +58,10 @@ def finetuned_record(model: Pretrained) -> dict[str, Any]:
 
 
 def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dtype: str | None = None) -> Model:
-    """Places a model on the devices. `step` picks a run's checkpoint, and `dtype` is that of the activations."""
+    """Places a model on the devices. `step` picks a run's checkpoint, and `dtype` is that of the activations.
+
+    By default a CPU computes in float32. So does an accelerator, if the model was stored or trained in float32.
+    """
     keep_compilations()
     mesh, objective = make_mesh(mesh) if isinstance(mesh, str) else mesh, None
     hosts.check_mesh(mesh)
@@ -73,6 +76,10 @@ def load(name: str | Path, *, step: int | None = None, mesh: str | Mesh = "", dt
     else:
         found = importing.import_model(name)
         params = jax.tree.map(place, found.params, shardings_of(sharded_params(found.module, mesh)))
-    settings = dataclasses.asdict(found.module.config) | {"dtype": dtype or found.module.config.dtype}
+    dtype = dtype or found.module.config.dtype
+    if dtype == "auto" and platform_of(mesh) != "cpu":
+        made_in_float32 = run.read("run")["device"] == "cpu" if run else importing.stored_in_full_precision(name)
+        dtype = "float32" if made_in_float32 else "bfloat16"
+    settings = dataclasses.asdict(found.module.config) | {"dtype": dtype}
     module = Transformer(schema.build(ModelConfig, settings), found.module.architecture)
     return dataclasses.replace(Model.of(found, params, mesh), module=module, objective=objective)

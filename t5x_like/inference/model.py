@@ -1,8 +1,11 @@
 """A model that is ready to use: weights on devices, and the tokenizer that goes with them."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from t5x_like.data.config import TaskSpec
@@ -11,6 +14,7 @@ from t5x_like.errors import UserError
 from t5x_like.interop.pretrained import Pretrained
 from t5x_like.models.transformer import Params, Transformer
 from t5x_like.progress import warn_once
+from t5x_like.runtime.mesh import platform_of, use_mesh
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +46,19 @@ class Model:
     @classmethod
     def of(cls, outline: Pretrained, params: Params, mesh: Mesh) -> "Model":
         return cls(**outline._replace(params=params)._asdict(), mesh=mesh)
+
+    @property
+    def dtype(self) -> str:
+        """The type that the model computes in, on its devices."""
+        return self.module.config.dtype_on(platform_of(self.mesh)).name
+
+    @contextlib.contextmanager
+    def on_devices(self) -> Iterator[None]:
+        """The model is traced inside this. An accelerator would otherwise round float32 products to fewer bits."""
+        with use_mesh(self.mesh), contextlib.ExitStack() as precision:
+            if self.dtype == "float32" and platform_of(self.mesh) != "cpu":
+                precision.enter_context(jax.default_matmul_precision("highest"))
+            yield
 
     def left_to_right(self) -> "Model":
         """An encoder that scores targets in order, by two-stream attention. Other models already do."""

@@ -17,7 +17,7 @@ from t5x_like.inference.spread import check_agreement, place
 from t5x_like.models.mixers import check_architecture
 from t5x_like.progress import progress
 from t5x_like.runtime import hosts
-from t5x_like.runtime.mesh import batch_shards, replicated, shard_batch, use_mesh
+from t5x_like.runtime.mesh import batch_shards, replicated, shard_batch
 
 _SORTED_BATCHES = 16  # More would pad less, but hold back results for longer.
 
@@ -68,7 +68,7 @@ def _chunks(indices: Sequence[int], size: int) -> list[Sequence[int]]:
 
 def _run(model: Model, rows: Rows, search: Search) -> Iterator[list[Continuation]]:
     loop = beam_search if search.beams > 1 else extend
-    with use_mesh(model.mesh):
+    with model.on_devices():
         found = hosts.fetch(loop(model.module, model.params, shard_batch(rows, model.mesh), search))
     for tokens, scores in zip(found.tokens, found.scores.tolist(), strict=True):
         if not scores[0] > -np.inf:

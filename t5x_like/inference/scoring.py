@@ -23,7 +23,7 @@ from t5x_like.models.transformer import Params, Transformer
 from t5x_like.objectives.needs import special
 from t5x_like.progress import progress
 from t5x_like.runtime import hosts
-from t5x_like.runtime.mesh import batch_shards, shard_batch, use_mesh
+from t5x_like.runtime.mesh import batch_shards, platform_of, shard_batch
 
 _USUAL_ROW = 256  # Long enough to pack well, and short enough for attention to stay cheap.
 _ROOMY_ROW = 1024  # On an accelerator, where a new shape costs seconds to compile and padding next to nothing.
@@ -87,10 +87,10 @@ def score_tokens(
     items = [item for n, request in enumerate(requests) for item in _items(model, request, n, int(first[n]))]
     logprob, misses = np.zeros(first[-1]), np.zeros(first[-1])
     allowed = np.isin(np.arange(model.module.config.vocab_size or 0), banned, invert=True)
-    roomy, shards = jax.default_backend() != "cpu", batch_shards(model.mesh)
+    roomy, shards = platform_of(model.mesh) != "cpu", batch_shards(model.mesh)
     batch_tokens = batch_tokens or (16_384 if roomy else 1024) * shards
 
-    with use_mesh(model.mesh), progress("Scoring", len(items)) as advance:
+    with model.on_devices(), progress("Scoring", len(items)) as advance:
         for rows, source_length, length in _plan(items, batch_tokens, shards, roomy):
             batch, owner = _batch(model, rows, source_length, length)
             scored = batch.weights > 0

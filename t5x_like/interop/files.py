@@ -1,6 +1,8 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
+import collections
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -117,6 +119,14 @@ class Weights(Mapping[str, np.ndarray]):
         if (dtype := opened.get_slice(name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
             raise UserError(f"The tensor {name} has type {dtype}. Give a checkpoint that is not quantised.")
         return opened.get_tensor(name)
+
+    def in_full_precision(self) -> bool:
+        """Says whether most of the values are stored in 32 bits or more. A 16-bit model may keep its norms in 32."""
+        sizes = collections.Counter[bool]()
+        for opened, name in self._stored.values():
+            tensor = opened.get_slice(name)
+            sizes[tensor.get_dtype() in ("F64", "F32")] += math.prod(tensor.get_shape())
+        return sizes[True] > sizes[False]
 
     def __contains__(self, name: object) -> bool:
         return self.key(str(name)) in self._stored

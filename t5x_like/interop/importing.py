@@ -72,6 +72,11 @@ def import_model(name_or_folder: str | Path) -> Pretrained:
     return _finished(folder, model._replace(params=params), found)
 
 
+def stored_in_full_precision(name_or_folder: str | Path) -> bool:
+    """Says whether a model's files hold float32 weights, and not 16-bit ones. It must have been imported before."""
+    return Weights(locate(name_or_folder, weights=False), prefix="").in_full_precision()
+
+
 def _outline(folder: Path) -> _Outline:
     family, theirs = _read_config(folder)
     tokenizer = load_tokenizer(folder)

@@ -69,7 +69,7 @@ def test_batch_size_and_order_change_no_score(make, architecture):
 @pytest.mark.parametrize("architecture", mostly_slow("encoder_decoder"))
 def test_an_accelerators_roomier_batches_change_no_score(make, architecture, monkeypatch):
     expected = score(make(architecture), PAIRS)
-    monkeypatch.setattr("t5x_like.inference.scoring.jax.default_backend", lambda: "gpu")
+    monkeypatch.setattr("t5x_like.inference.scoring.platform_of", lambda _: "gpu")
     np.testing.assert_allclose(score(make(architecture, dtype="float32"), PAIRS, batch_tokens=1), expected, atol=2e-4)
 
 

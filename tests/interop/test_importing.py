@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from t5x_like import load
 from t5x_like.errors import UserError
 from t5x_like.interop.exporting import export_model
 from t5x_like.interop.importing import import_model, outline
@@ -136,6 +137,27 @@ def test_shards_load_and_a_missing_one_is_named(checkpoint):
 def test_half_precision_becomes_float32(checkpoint, dtype):
     folder = checkpoint("gpt2", lambda tensors: {name: array.astype(dtype) for name, array in tensors.items()})
     assert_imports_as(folder, "gpt2", rtol=2**-8, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("stored", "platform", "asked", "computed"),
+    [
+        (np.float32, "gpu", None, "float32"),
+        (np.float32, "gpu", "bfloat16", "bfloat16"),
+        (ml_dtypes.bfloat16, "gpu", None, "bfloat16"),
+        (ml_dtypes.bfloat16, "cpu", None, "float32"),
+    ],
+)
+def test_an_accelerator_computes_in_the_precision_that_was_stored(
+    checkpoint, monkeypatch, stored, platform, asked, computed
+):
+    for module in ("loading", "model"):
+        monkeypatch.setattr(f"t5x_like.inference.{module}.platform_of", lambda _: platform)
+    folder = checkpoint("llama", lambda tensors: {k: x.astype(stored) if x.ndim > 1 else x for k, x in tensors.items()})
+    model = load(folder, mesh="data=1", dtype=asked)
+    with model.on_devices():
+        precision = jax.config.jax_default_matmul_precision
+    assert (model.dtype, precision == "highest") == (computed, (platform, computed) == ("gpu", "float32"))
 
 
 def test_a_config_saved_by_a_windows_editor_is_read(checkpoint):
