@@ -1,6 +1,6 @@
 import sys
 
-from t5x_like.cli.main import main
+from t5x_like.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import time
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, Protocol
 
 import rich.console
 import rich.progress
@@ -14,6 +15,7 @@ console = rich.console.Console(stderr=True)
 log = logging.getLogger("t5x_like")
 
 _SECONDS_BETWEEN_LINES = 10
+_keys = itertools.count()
 
 
 class Advance(Protocol):
@@ -27,33 +29,73 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:,.1f} {unit}"
 
 
+class Bar(NamedTuple):
+    """How far one piece of work has got."""
+
+    description: str
+    total: int | None
+    done: int
+    note: str = ""
+
+
+class Display(Protocol):
+    def show(self, key: Hashable, bar: Bar | None) -> None:
+        """Adds or changes the bar that has this key, or with None removes it."""
+
+
+class ConsoleDisplay:
+    """Draws the bars, one below the other. Where there is no terminal, each logs a line now and then."""
+
+    def __init__(self) -> None:
+        self._rich = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(),
+            rich.progress.TextColumn("{task.fields[note]}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[Hashable, rich.progress.TaskID] = {}
+        self._last_lines: dict[Hashable, float] = {}
+
+    def show(self, key: Hashable, bar: Bar | None) -> None:
+        if bar is None:
+            self._last_lines.pop(key, None)
+            if key in self._tasks:
+                self._rich.remove_task(self._tasks.pop(key))
+                if not self._tasks:
+                    self._rich.stop()
+        elif key in self._tasks:
+            self._rich.update(self._tasks[key], completed=bar.done, note=bar.note)
+        elif console.is_terminal:
+            self._tasks[key] = self._rich.add_task(bar.description, total=bar.total, completed=bar.done, note=bar.note)
+            self._rich.start()
+        elif time.monotonic() - self._last_lines.setdefault(key, time.monotonic()) > _SECONDS_BETWEEN_LINES:
+            self._last_lines[key] = time.monotonic()
+            of_total = f"/{bar.total:,}" if bar.total else ""
+            log.info(f"{bar.description} {bar.done:,}{of_total} {bar.note}".rstrip())
+
+
+display: Display = ConsoleDisplay()  # A sweep's worker process puts one here that reports to its parent.
+
+
 @contextlib.contextmanager
 def progress(description: str, total: int | None = None, done: int = 0) -> Iterator[Advance]:
     """Yields a function to call as work gets done. Bars may nest."""
-    bar = rich.progress.Progress(
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.MofNCompleteColumn(),
-        rich.progress.TimeRemainingColumn(),
-        rich.progress.TextColumn("{task.fields[note]}", markup=False),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-    )
-    task = bar.add_task(description, total=total, completed=done, note="")
-    last_line = time.monotonic()
+    key, bar = next(_keys), Bar(description, total, done)
 
     def advance(amount: int = 1, note: str | None = None) -> None:
-        nonlocal last_line
-        state = bar.tasks[0]
-        bar.update(task, advance=amount, note=state.fields["note"] if note is None else note)
-        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            of_total = f"/{total:,}" if total else ""
-            log.info(f"{description} {int(state.completed):,}{of_total} {state.fields['note']}".rstrip())
+        nonlocal bar
+        bar = bar._replace(done=bar.done + int(amount), note=bar.note if note is None else note)
+        display.show(key, bar)
 
-    with bar if console.is_terminal else contextlib.nullcontext():
+    display.show(key, bar)
+    try:
         yield advance
+    finally:
+        display.show(key, None)
 
 
 @functools.lru_cache(maxsize=4)

@@ -24,5 +24,7 @@ def run(args: argparse.Namespace) -> int:
     for name, kernel in found["kernels"].items():
         verdict = f"ok, error {kernel['error']:.1e}" if kernel["ok"] else f"FAILED: {kernel['fault']}"
         lines[name] = f"{kernel['back_end']}: {verdict}"
+    if found["unused_gpus"]:
+        lines["GPUs"] = f"FAILED: {found['unused_gpus']}"
     options.emit(args, found, "\n".join(f"{name:13} {text}" for name, text in lines.items()))
-    return 0 if all(kernel["ok"] for kernel in found["kernels"].values()) else 1
+    return 0 if all(kernel["ok"] for kernel in found["kernels"].values()) and not found["unused_gpus"] else 1

@@ -41,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tpu.add_argument("--zone", required=True)
     tpu.add_argument("--project", default="", help="default: gcloud's")
     tpu.add_argument("--internal-ip", action="store_true", help="connect as gcloud does with that option")
+    tpu.add_argument("--tunnel-through-iap", action="store_true", help="connect as `gcloud alpha` does with that one")
+    tpu.add_argument("--gcloud", action="append", default=[], metavar="NAME[=VALUE]", help="any other of gcloud's")
     tpu.add_argument("--queued-resource", action="store_true", help="--name is one, and all of its slices take part")
     tpu.add_argument("--python", default="python3", help="the words that start Python on a VM")
     tpu.add_argument("--folder", default="", help="to work in on each VM (default: the home folder)")
@@ -120,7 +122,10 @@ def _slurm(args: argparse.Namespace, words: list[str]) -> None:
 def _tpu(args: argparse.Namespace, words: list[str]) -> None:
     from t5x_like.study.launch.tpu import Tpu, launch_tpu, log_command, stop_tpu
 
-    tpu = Tpu(args.name, args.zone, args.project, args.internal_ip, args.queued_resource)
+    flags = tuple(f"--{flag.removeprefix('--')}" for flag in args.gcloud)
+    tpu = Tpu(
+        args.name, args.zone, args.project, args.internal_ip, args.queued_resource, args.tunnel_through_iap, flags
+    )
     if args.stop and words:
         raise UserError("--stop takes no command. Stop the job first, and then launch the next.")
     if wrong := [setting for setting in args.env if "=" not in setting]:

@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from t5x_like import machine
 from t5x_like.cli.options import split_overrides
 from t5x_like.errors import UserError, is_out_of_memory
 from t5x_like.progress import console, log
@@ -78,7 +79,13 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def program() -> int:
+    """Runs `t5x-like` as a process of its own, which it may therefore tune."""
+    return main(owns_process=True)
+
+
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+    """Runs a command. Inside another program it leaves the allocator alone, and starts workers only if asked to."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a letter must not cost the result.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -89,7 +96,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parser(rest[0] if rest else None).parse_args(rest)
         if overrides and "overrides" not in args:
             raise UserError(f"`{rest[0]}` takes no config. Remove --config.{next(iter(overrides))}.")
-        args.overrides = overrides
+        args.overrides, args.owns_process = overrides, owns_process
+        if owns_process and rest[0] in (*ON_HOSTS, "demo"):  # Those that run a model.
+            machine.keep_freed_memory()
         if rest[0] in ON_HOSTS and os.environ.get("T5X_LIKE_COORDINATOR"):
             _join_hosts()
         return args.run(args) or 0

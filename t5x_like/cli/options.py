@@ -2,13 +2,16 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from t5x_like.errors import UserError
 
 if TYPE_CHECKING:
     from t5x_like.inference.model import Model
+    from t5x_like.study.pool import Pool
+    from t5x_like.study.sweep import Outcome
 
 _OVERRIDE = "--config."
 
@@ -42,7 +45,24 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder, or a Hugging Face name or folder")
     parser.add_argument("--step", type=int, help="which of a run's checkpoints (default: the best, or the latest)")
     parser.add_argument("--mesh", default="", help="as in data=2,fsdp=2,tensor=2 (default: fits the devices found)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of activations (default: by device)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of activations (default: the model's own)")
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    usual = "on a CPU one for each core, as far as memory allows"
+    parser.add_argument("--workers", type=positive, metavar="N", help=f"processes that take runs (default: {usual})")
+
+
+def pool(args: argparse.Namespace, work: Callable[[], "Outcome"]) -> "Pool | None":
+    """Gives the pool that --workers asks for. Call it before JAX is imported, so that its server starts meanwhile."""
+    from t5x_like import machine
+    from t5x_like.study.pool import Pool, start_server
+
+    if args.workers == 1 or not (args.workers or (args.owns_process and machine.usable_cores() > 1)):
+        return None
+    if not os.environ.keys() & {"PJRT_NPROC", "T5X_LIKE_COORDINATOR"}:  # Under a launcher it would not be used.
+        start_server()
+    return Pool(work, args.workers)
 
 
 def model_from(args: argparse.Namespace) -> "Model":

@@ -27,12 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--pairs", action="store_true", help="with no data, plan for rows of inputs and targets")
     parser.add_argument(
-        "--compile", action="store_true", help="also give the compiler's figure for memory; a CPU's devices are virtual"
+        "--compile",
+        action="store_true",
+        help="also give the compiler's figure for memory; a GPU of --kind need not be here",
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.compile and args.devices:  # JAX reads it on import.
+    if args.compile and args.kind:  # JAX reads these on import. Its GPU compiler then starts without a GPU.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    elif args.compile and args.devices:
         os.environ["JAX_NUM_CPU_DEVICES"] = str(min(args.devices, _MOST_VIRTUAL))
     from t5x_like.runtime.config import load_config
     from t5x_like.training.planning import plan

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import shlex
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from t5x_like.errors import UserError
 
 if TYPE_CHECKING:
     from t5x_like.study.grid import Grid
+    from t5x_like.study.pool import Pool
+    from t5x_like.study.sweep import Outcome
 
 _COLUMNS = {"runs": ",", "parameters": ",", "steps": ",", "batch_size": ",", "tokens": ",", "flops": ".2e"}
 
@@ -36,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--setup-only", action="store_true", help="store mixtures, check the suites, train nothing")
     parser.add_argument("--no-wait", action="store_true", help="leave once other workers hold all that is left")
     parser.add_argument("--no-overlap-check", action="store_true", help="do not search the corpus for the suites")
+    options.add_workers(parser)
     options.accept_overrides(parser)
 
 
@@ -48,19 +52,11 @@ def grid_from(args: argparse.Namespace) -> "Grid":
     return dataclasses.replace(grid, seeds=args.seeds or grid.seeds, limit=args.limit or grid.limit)
 
 
-def run(args: argparse.Namespace) -> int:
-    from t5x_like.study.schedule import dry_run
+def _sweep(args: argparse.Namespace, pool: "Pool | None" = None) -> "Outcome":
     from t5x_like.study.sweep import sweep
 
-    if args.out is None and not args.dry_run:
-        raise UserError("A sweep needs a folder. Add --out DIR.")
-    grid = grid_from(args)
-    if args.dry_run:
-        plan = dry_run(grid, args.overrides, data=args.data, stages=args.stages)
-        options.emit(args, plan, "\n".join([*_table(plan["cells"]), _total(plan), *_skipped(plan["skipped"])]))
-        return 0
-    outcome = sweep(
-        grid,
+    return sweep(
+        grid_from(args),
         args.out,
         args.overrides,
         data=args.data,
@@ -68,7 +64,22 @@ def run(args: argparse.Namespace) -> int:
         setup_only=args.setup_only,
         wait=not args.no_wait,
         overlap_check=not args.no_overlap_check,
+        pool=pool,
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out is None and not args.dry_run:
+        raise UserError("A sweep needs a folder. Add --out DIR.")
+    if args.dry_run:
+        from t5x_like.study.schedule import dry_run
+
+        plan = dry_run(grid_from(args), args.overrides, data=args.data, stages=args.stages)
+        options.emit(args, plan, "\n".join([*_table(plan["cells"]), _total(plan), *_skipped(plan["skipped"])]))
+        return 0
+    # A worker loads the grid's file for itself, since that may register the user's own code.
+    pool = None if args.setup_only else options.pool(args, functools.partial(_sweep, args))
+    outcome = _sweep(args, pool)
     if args.setup_only:
         options.emit(args, outcome._asdict(), "\n".join([f"{args.out} is set up.", *_skipped(outcome.skipped)]))
         return 0

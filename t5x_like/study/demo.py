@@ -12,8 +12,9 @@ from t5x_like.data.prepare import prepare
 from t5x_like.errors import UserError
 from t5x_like.records import write_atomically
 from t5x_like.study.grid import load_grid
+from t5x_like.study.pool import Pool
 from t5x_like.study.report import report
-from t5x_like.study.sweep import sweep
+from t5x_like.study.sweep import Outcome, sweep
 
 _LEAST_CHARACTERS = 200
 
@@ -29,15 +30,20 @@ def documents() -> Iterator[str]:
     return (text for text in dict.fromkeys(flowing) if len(text) >= _LEAST_CHARACTERS)
 
 
-def demo(out: str | Path = "demo") -> Path:
+def sweep_cells(out: Path, pool: Pool | None = None) -> Outcome:
+    """Pretrains the six cells on the store in `out`."""
+    grid = dataclasses.replace(load_grid("wang2022:demo"), stages=(), suites=(), findings=())
+    return sweep(grid, out, {"data.path": str(out / "store")}, pool=pool)
+
+
+def demo(out: str | Path = "demo", pool: Pool | None = None) -> Path:
     """Prepares, sweeps the six cells and reports, all in `out`. Returns the report."""
     out = Path(out).expanduser()
     text = out / "python-docs.jsonl"
     if not text.exists():
         write_atomically(text, "".join(json.dumps({"text": document}) + "\n" for document in documents()))
-    store = prepare([text], out / "store", vocab_size=1024)
-    grid = dataclasses.replace(load_grid("wang2022:demo"), stages=(), suites=(), findings=())
-    outcome = sweep(grid, out, {"data.path": str(store.path)})
+    prepare([text], out / "store", vocab_size=1024)
+    outcome = sweep_cells(out, pool)
     page = report([out])
     if outcome.failed:
         raise UserError(f"{len(outcome.failed)} runs failed. {page} says why.")

@@ -15,6 +15,8 @@ from t5x_like.runtime.mesh import make_mesh
 from t5x_like.runtime.run_folder import RunFolder
 from t5x_like.study import ledger, rates, task_data
 from t5x_like.study.grid import Grid
+from t5x_like.study.pool import Pool
+from t5x_like.study.pool_size import check_workers, worker_count
 from t5x_like.study.schedule import Schedule
 from t5x_like.study.sweep_folder import SweepFolder
 from t5x_like.study.units import Training, Trial, Unit, units_of
@@ -38,6 +40,7 @@ def sweep(
     setup_only: bool = False,
     wait: bool = True,
     overlap_check: bool = True,
+    pool: Pool | None = None,
 ) -> Outcome:
     """Trains and evaluates what `out` still lacks. A run that fails is recorded, and the others go on.
 
@@ -46,11 +49,13 @@ def sweep(
     `setup_only` stops before the first run, with mixtures stored, suites checked and runs listed.
     Without `wait`, it returns as soon as other workers hold all that is left.
     Without `overlap_check`, the corpus is not searched for the suites' examples, and the report says so.
+    The runs are done in this process, unless a `pool` takes them. The `sweep` command gives one.
     """
     schedule, path = Schedule.of(grid, overrides or {}, data, stages), RunFolder.named(out).path
     _check(schedule)
     if not setup_only:  # Which may be done on a machine without the devices.
         _check_meshes(schedule)
+        check_workers(pool.workers if pool else None)
     ledger.earlier_sweep(path)
     with _each_message_once():
         schedule = task_data.with_mixtures(schedule, data, path)
@@ -66,8 +71,13 @@ def sweep(
                 ledger.keep(folder, schedule)
 
         worker = Worker(units := units_of(folder, schedule, data, stamp), keep_listed, wait)
-        worker.work()
-    return Outcome(*hosts.on_leader(lambda: _tally(units, worker.causes)), schedule.skipped)
+        by_pool = 0
+        if pool and hosts.count() == 1 and (workers := worker_count(pool.workers, worker.left())) > 1:
+            log.info(f"Starting {workers} workers. --workers sets their number.")
+            by_pool = pool.run(workers)
+        worker.work()  # After a pool, nothing is left unless all of its workers died.
+    trained, finished, failed = hosts.on_leader(lambda: _tally(units, worker.causes))
+    return Outcome(trained + by_pool, finished - by_pool, failed, schedule.skipped)
 
 
 def _tally(units: list[Unit], causes: dict[Unit, str]) -> tuple[int, int, dict[str, str]]:

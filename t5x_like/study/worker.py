@@ -33,14 +33,18 @@ class Worker:
     def work(self) -> None:
         """Returns when every unit is over, so a unit whose worker is killed always finds another."""
         if hosts.is_leader():
-            self._ready()
-            self._shown = len(self.causes)
+            self._shown = len(self._units) - len(self.left())
         with progress("Sweep", len(self._units), self._shown) as advance:
             while True:
                 with contextlib.ExitStack() as held:
                     if (number := hosts.on_leader(lambda: self._next(held, advance))) is None:
                         return
                     self._attempt(self._units[number])
+
+    def left(self) -> list[Unit]:
+        """Looks at the folder, and gives the units that are not over."""
+        self._ready()
+        return [unit for unit in self._units if unit not in self.causes]
 
     def _next(self, held: contextlib.ExitStack, advance: Advance) -> int | None:
         """Waits for a unit that needs the devices, and leaves its claim in `held`."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import jax
 import pytest
 
 from t5x_like import Adapt, Grid, launch_local, launch_slurm
@@ -163,19 +165,70 @@ def test_slurm_gets_the_scripts_that_a_dry_run_shows():
 
 
 @pytest.mark.parametrize(
-    ("asked", "tasks", "visible", "taken"),
-    [(2, 2, "0,1,2,3", "2,3"), (0, 1, "4,5,6,7", "0,1,2,3"), (0, 2, "0,1,2,3", "2,3"), (0, 2, "", "none")],
+    ("asked", "tasks", "visible", "binding", "taken"),
+    [
+        (2, 2, "0,1,2,3", {}, "2,3"),
+        (0, 1, "4,5,6,7", {}, "0,1,2,3"),
+        (0, 2, "0,1,2,3", {"GPU_BIND": "none"}, "2,3"),
+        (0, 2, "", {}, "none"),
+        (0, 4, "3", {}, "0"),
+        (2, 2, "2,3", {}, "0,1"),
+        (0, 2, "2,3", {"GPUS_PER_TASK": 2}, "0,1"),
+        (0, 2, "2,3", {"TRES_BIND": "gres/gpu:per_task:2"}, "0,1"),
+    ],
 )
 def test_a_nodes_last_task_takes_its_share_of_gpus_however_they_were_asked_for(
-    monkeypatch, asked, tasks, visible, taken
+    monkeypatch, asked, tasks, visible, binding, taken
 ):
-    job = {"JOB_ID": 1, "JOB_NUM_NODES": 2, "NTASKS": 2 * tasks, "LOCALID": tasks - 1}
+    job = {"JOB_ID": 1, "JOB_NUM_NODES": 2, "NTASKS": 2 * tasks, "LOCALID": tasks - 1} | binding
     given = {f"SLURM_{name}": str(value) for name, value in job.items()}
     for name, value in (given | {"SUBMITIT_EXECUTOR": "slurm", "CUDA_VISIBLE_DEVICES": visible}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     slurm._Task(["sh", "-c", "echo ${JAX_LOCAL_DEVICE_IDS-none} > taken"], 2 * tasks, asked, 1)()
     assert Path("taken").read_text() == f"{taken}\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"gpus_per_node": 8}, ["--cpus-per-task", "--mem"]),
+        ({"sbatch": {"gres": "gpu:a100:2", "mem": "64G"}}, ["--cpus-per-task"]),
+        ({"gpus_per_node": 8, "sbatch": {"cpus-per-gpu": "8", "mem-per-gpu": "64G"}}, []),
+        ({}, []),
+    ],
+)
+def test_gpus_without_cores_or_memory_get_a_warning(options, advice, monkeypatch):
+    monkeypatch.setattr(slurm.log, "warning", (warnings := []).append)
+    launch_slurm(["doctor"], dry_run=True, **options)
+    assert [re.search(r"Add (--[\w-]+)", warning)[1] for warning in warnings] == advice
+
+
+def test_gcloud_gets_a_tunnel_and_the_users_own_flags(capsys):
+    flags = ["--tunnel-through-iap", "--gcloud", "ssh-key-file=my key", "--gcloud=quiet"]
+    assert main(["launch", "tpu", "--name=a", "--zone=z", *flags, "--dry-run", "doctor"]) == 0
+    words = shlex.split(capsys.readouterr().out)
+    assert words[:3] == ["gcloud", "alpha", "compute"]
+    assert {"--tunnel-through-iap", "--ssh-key-file=my key", "--quiet"} <= set(words)
+
+
+def test_a_vm_without_the_package_says_how_to_install_it(capfd):
+    install("gcloud", GCLOUD)
+    install("python3", "sys.exit('No module named t5x_like')")
+    Path("zone/slice/0").mkdir(parents=True)
+    assert main(["launch", "tpu", "--name=slice", "--zone=zone", "doctor"]) == 2
+    assert "needs Python 3.11 or later" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("variables", "status"), [({}, 1), ({"JAX_PLATFORMS": "cpu"}, 0)])
+def test_doctor_fails_when_jax_leaves_the_gpus_idle(variables, status, monkeypatch, capsys):
+    jax.devices()  # Before the variables change.
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    install("nvidia-smi", "print('0\\n1')")
+    assert main(["doctor"]) == status
+    assert ("2 NVIDIA GPU(s), and JAX is using the CPU" in capsys.readouterr().out) == bool(status)
 
 
 # The flags are those of `gcloud compute tpus tpu-vm ssh`. Each VM is a folder, and ssh is a shell in it.
@@ -238,6 +291,7 @@ def test_a_tpu_job_starts_once_on_every_vm_with_its_values_whole_and_stops_after
         (["tpu", "--name=--plain", "--zone=z", "doctor"], "not the name of a TPU"),
         (["tpu", "--name=a", "--zone=z", "--env=A;b=c", "doctor"], "not the name of a variable"),
         (["tpu", "--name=a", "--zone=z", "--python='x", "doctor"], "Cannot read --python"),
+        (["tpu", "--name=a", "--zone=z", "--gcloud=worker=0", "doctor"], "the launcher sets"),
         (["tpu", "--name=a", "--zone=z", "doctor"], "gcloud exited with 99"),
     ],
 )

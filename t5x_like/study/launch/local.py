@@ -3,16 +3,17 @@
 import contextlib
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
+from t5x_like import machine
 from t5x_like.errors import UserError
 from t5x_like.progress import log
 from t5x_like.study.launch.command import ON_HOSTS, check, check_hosts, log_folder, program
@@ -51,7 +52,7 @@ def launch_local(
     By default a sweep has a worker for each GPU, and any other command a process for each.
     """
     check(command, workers, processes=processes)
-    gpus, folder = _gpus(), log_folder(command, logs)
+    gpus, folder = machine.visible_gpus(), log_folder(command, logs)
     processes = processes or (max(len(gpus), 1) if command[0] in ON_HOSTS and command[0] != "sweep" else 1)
     check_hosts(command, processes)
     workers = workers or (max(len(gpus) // processes, 1) if command[0] == "sweep" else 1)
@@ -77,28 +78,11 @@ def launch_local(
     return LocalLaunch(planned, codes, 130 if stopped and any(codes) else verdict)
 
 
-def _gpus() -> list[str]:
-    """Their names for CUDA_VISIBLE_DEVICES. Asking JAX would take memory on each."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    found = subprocess.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
-    if found.returncode:
-        cause = (found.stdout + found.stderr).strip().partition("\n")[0]
-        raise UserError(f"nvidia-smi cannot list the GPUs ({cause}). Set CUDA_VISIBLE_DEVICES, or JAX_PLATFORMS=cpu.")
-    return found.stdout.split()
-
-
 def _share(number: int, count: int, gpus: list[str]) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pools = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", *([] if gpus else ["PJRT_NPROC"])]
-    found = dict.fromkeys(pools, str(max(cores // count, 1)))
+    found = machine.thread_limits(max(cores // count, 1), xla=count > 1 and not gpus)
     if 0 < len(gpus) < count:
-        found["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    found = {name: os.environ.get(name, value) for name, value in found.items()}  # The user's own settings stand.
+        found["XLA_PYTHON_CLIENT_PREALLOCATE"] = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if gpus:
         each = max(len(gpus) // count, 1)
         found["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[number * each % len(gpus) :][:each])
@@ -113,7 +97,7 @@ def _free_ports(count: int) -> list[int]:
 def _run(planned: list[Process]) -> tuple[list[int], bool]:
     """Each one's exit code, and whether they were asked to stop."""
     children: list[subprocess.Popen[bytes]] = []
-    with _relay_signals(children) as stopping:
+    with relay_signals(children) as stopping:
         try:
             for process in planned:
                 with Path(process.log).open("ab") as file:
@@ -150,13 +134,17 @@ def _watch(planned: list[Process], children: list[subprocess.Popen[bytes]], stop
             running.remove((process, child))
             if code and not stopping.is_set():
                 failed_at.setdefault(process.worker, time.monotonic())
-                how = f"exited with {code}" if code > 0 else f"was ended by a signal: {signal.strsignal(-code)}"
-                if (ending := f"{how}. Its last line: {_last_line(process.log)}") not in endings or code != 2:
-                    log.warning(f"{Path(process.log).stem} {ending}")
-                endings.add(ending)
+                if (told := f"{ending(code)}. Its last line: {_last_line(process.log)}") not in endings or code != 2:
+                    log.warning(f"{Path(process.log).stem} {told}")
+                endings.add(told)
         if running and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info(f"{len(running)} running. {Path(running[0][0].log).stem}: {_last_line(running[0][0].log)}")
+
+
+def ending(code: int) -> str:
+    """Says how a process ended, to follow its name."""
+    return f"exited with {code}" if code > 0 else f"was ended by a signal: {signal.strsignal(-code)}"
 
 
 def _last_line(file: str) -> str:
@@ -166,7 +154,7 @@ def _last_line(file: str) -> str:
 
 
 @contextlib.contextmanager
-def _relay_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[threading.Event]:
+def relay_signals(children: Sequence[subprocess.Popen[bytes] | BaseProcess]) -> Iterator[threading.Event]:
     """The first signal asks the children to save and stop. A later one kills them."""
     stopping, first = threading.Event(), 0.0
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import submitit
 
 from t5x_like.errors import UserError
+from t5x_like.progress import log
 from t5x_like.study.launch.command import Round, check, check_hosts, log_folder, program
 
 _SECONDS_TO_REQUEUE = 15
@@ -23,6 +24,14 @@ _SET_HERE = {
     **dict.fromkeys(["output", "error"], "--logs"),
     **dict.fromkeys(["ntasks", "ntasks-per-node"], "--tasks-per-node"),
     **{"signal": "--warning-seconds", "time": "--minutes", "nodes": "--nodes", "gpus-per-node": "--gpus-per-node"},
+}
+
+# The variables by which Slurm says that each task sees only its own GPUs.
+_BINDING = {
+    "SLURM_GPUS_PER_TASK": r"\d",
+    "SLURM_TRES_PER_TASK": "gpu",
+    "SLURM_GPU_BIND": "single|per_task|map_gpu|mask_gpu",
+    "SLURM_TRES_BIND": r"gpu:\S*(single|per_task|map|mask)",
 }
 
 
@@ -69,6 +78,7 @@ def launch_slurm(
     if re.search(r"[%\\\x00-\x1f]", str(folder)):
         raise UserError(f"Slurm would misread the %, \\ or line break in {str(folder)!r}. Give another with --logs.")
     options |= _checked(sbatch or {})
+    _warn_of_defaults(options, gpus_per_node)
     if not dry_run and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Launch from a Slurm cluster's login node, or add --dry-run.")
 
@@ -113,6 +123,17 @@ def _checked(options: Mapping[str, str | bool]) -> dict[str, str | bool]:
     return found
 
 
+def _warn_of_defaults(options: Mapping[str, object], gpus_per_node: int | None) -> None:
+    """Many clusters give a task one core, which the data loader, XLA and NCCL would have to share."""
+    uses_gpus = gpus_per_node or any(name.startswith("gpus") for name in options) or "gpu" in str(options.get("gres"))
+    if not uses_gpus:
+        return
+    if not options.keys() & {"cpus-per-task", "cpus-per-gpu", "exclusive"}:
+        log.warning("The job asks for GPUs and no cores, and may get one a task. Add --cpus-per-task: 8 for each GPU.")
+    if not options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+        log.warning("The job asks for GPUs and no memory, and the cluster's default may be too little. Add --mem.")
+
+
 def _submit(executor: "_Executor", task: "_Task", width: int, earlier: list[Submission]) -> str:
     try:
         return executor.submit_array([task] * width)[0].job_id.partition("_")[0]
@@ -146,15 +167,22 @@ class _Task:
         """The same command resumes."""
         return submitit.helpers.DelayedSubmission(self)
 
+    def _own_gpus(self, job: submitit.JobEnvironment) -> range:
+        """Gives this task's GPUs, by their place among those that it sees. `--sbatch gres` may have asked for them."""
+        seen = len(list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+        tasks = self.hosts // job.num_nodes
+        bound = any(re.search(pattern, os.environ.get(name, "")) for name, pattern in _BINDING.items())
+        if seen and (bound or seen < tasks * max(self.gpus, 1)):  # Slurm has already hidden the other tasks' GPUs.
+            return range(seen)
+        each = self.gpus or seen // tasks
+        return range(job.local_rank * each, (job.local_rank + 1) * each)
+
     def __call__(self) -> None:
         job, environment = submitit.JobEnvironment(), dict(os.environ)
         if self.hosts > 1:
             environment["T5X_LIKE_COORDINATOR"] = "auto"
-            # Left to itself, JAX takes one GPU for each task. They may have been asked for by --sbatch gres.
-            given = list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-            if gpus := self.gpus or len(given) // (self.hosts // job.num_nodes):
-                first = job.local_rank * gpus
-                environment["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(first, first + gpus)))
+            if own := self._own_gpus(job):  # Left to itself, JAX takes the one GPU that has the task's number.
+                environment["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, own))
         warning, asked = signal.Signals[f"SIG{job.USR_SIG}"], dict[int, float]()
         print(f"Starting {shlex.join(self.arguments)}", flush=True)
         # Some clusters signal every process of a task, and the child inherits this.

@@ -14,6 +14,11 @@ from t5x_like.study.launch.command import ON_HOSTS, check, program
 # A VM's chips serve one job at a time, so one lock and one log on each are enough.
 _HOME = '"$HOME"/.t5x_like'
 _LOCK = f"mkdir -p {_HOME} && exec 9>> {_HOME}/lock"
+_SET_HERE = ("--zone", "--worker", "--node", "--command")
+_NOT_INSTALLED = (
+    "t5x_like does not start here. It needs Python 3.11 or later, and a TPU image may have 3.10. Install it in an "
+    "environment as docs/launch.md shows, and name that with --python."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,16 +28,26 @@ class Tpu:
     project: str = ""  # gcloud's own setting, if empty.
     internal_ip: bool = False
     queued_resource: bool = False  # The name is of a queued resource, all of whose slices take part.
+    tunnel_through_iap: bool = False  # For VMs with no external address. It needs gcloud's alpha component.
+    gcloud_flags: tuple[str, ...] = ()  # Any others for `gcloud ... ssh`, such as "--ssh-key-file=key".
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w-]*", self.name):
             raise UserError(f"{self.name!r} is not the name of a TPU. See `gcloud compute tpus tpu-vm list`.")
+        for flag in self.gcloud_flags:
+            if not flag.startswith("--") or flag.partition("=")[0] in _SET_HERE:
+                raise UserError(
+                    f"Cannot give gcloud {flag!r}. Write NAME or NAME=VALUE; the launcher sets {', '.join(_SET_HERE)}."
+                )
 
     def ssh(self, script: str) -> list[str]:
         kind = ["queued-resources", "ssh", self.name, "--node=all"] if self.queued_resource else []
-        words = ["gcloud", "compute", "tpus", *(kind or ["tpu-vm", "ssh", self.name]), f"--zone={self.zone}"]
+        gcloud = ["gcloud", "alpha"] if self.tunnel_through_iap else ["gcloud"]
+        words = [*gcloud, "compute", "tpus", *(kind or ["tpu-vm", "ssh", self.name]), f"--zone={self.zone}"]
         words += [f"--project={self.project}"] * bool(self.project) + ["--internal-ip"] * self.internal_ip
-        return [*words, "--worker=all", f"--command={script}"]
+        if self.tunnel_through_iap:
+            words.append("--tunnel-through-iap")
+        return [*words, *self.gcloud_flags, "--worker=all", f"--command={script}"]
 
 
 def launch_tpu(
@@ -55,9 +70,10 @@ def launch_tpu(
     if wrong := [name for name in settings if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]:
         raise UserError(f"{wrong[0]!r} is not the name of a variable. Write --env NAME=VALUE.")
     start = ["env", *(f"{name}={value}" for name, value in settings.items())]
+    trial = shlex.join([*start, *program(["train", "--help"], python or "python3")])
     steps = [
         *([f"cd -- {shlex.quote(folder)}"] if folder else []),
-        f"{shlex.join([*start, *program(['train', '--help'], python or 'python3')])} > /dev/null",  # Is it installed?
+        f"{{ {trial} > /dev/null || {{ echo {shlex.quote(_NOT_INSTALLED)} >&2; exit 3; }}; }}",
         _LOCK,
         "{ flock -n 9 || { echo 'A job is running here. Wait for it, or add --stop.' >&2; exit 3; }; }",
         f"{{ nohup {shlex.join([*start, *program(command, python or 'python3')])} < /dev/null >> {_HOME}/log 2>&1 & }}",
