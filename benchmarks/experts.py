@@ -2,8 +2,8 @@
 
 python benchmarks/experts.py [--experts 4 16 64] [--config.train.batch_size=32]
 
-The models take turns, and a ratio is the median over the turns. On a CPU the clock is the process's CPU time, which
-other work on the machine disturbs least. Tokens are random ones of a Zipf law, so that the load is uneven.
+The models take turns, and a ratio is the median over the turns. The allocator is set as the commands set it.
+Tokens are random ones of a Zipf law, so that the load is uneven.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import optax
 
-from t5x_like import load_config, masks
+from t5x_like import load_config, machine, masks
 from t5x_like.batch import Batch, Stream
 from t5x_like.models.cost import count_parameters
 from t5x_like.runtime.config import Config
@@ -64,12 +64,11 @@ class Trainer:
 
 
 def seconds(function: Callable[[], Any]) -> float:
-    clock, calls = (time.process_time, 1) if jax.default_backend() == "cpu" else (time.perf_counter, 10)
-    start = clock()
+    calls, start = 1 if jax.default_backend() == "cpu" else 10, time.perf_counter()
     for _ in range(calls):
         result = function()
     jax.block_until_ready(result)
-    return (clock() - start) / calls
+    return (time.perf_counter() - start) / calls
 
 
 def main() -> None:
@@ -77,6 +76,7 @@ def main() -> None:
     parser.add_argument("--experts", type=int, nargs="+", default=[16])
     parser.add_argument("--turns", type=int, default=5)
     args, flags = parser.parse_known_args()
+    machine.keep_freed_memory()
     sizes = COMMON | (ON_CPU if jax.default_backend() == "cpu" else ON_OTHERS)
     dense = load_config("small", sizes | dict(flag.removeprefix("--config.").split("=", 1) for flag in flags))
 

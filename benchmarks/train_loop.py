@@ -17,7 +17,7 @@ from typing import Any
 import jax
 from timing import median_seconds
 
-from t5x_like import load_config, train
+from t5x_like import load_config, machine, train
 from t5x_like.cli.options import split_overrides
 from t5x_like.runtime.mesh import make_mesh, shard_batch, use_mesh
 from t5x_like.training import loggers
@@ -48,6 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", required=True)
     rest, overrides = split_overrides(sys.argv[1:])
+    machine.keep_freed_memory()
     quiet = {"train.loggers": ["tensorboard", "clock"], "heldout.every": 0, "checkpoint.every": 10**9}
     job = Job.of(load_config(parser.parse_args(rest).config, overrides | quiet | {"heldout.examples": 4}))
     if job.config.train.steps < 3 * job.config.train.log_every:
