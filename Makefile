@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # uv installs in a fraction of pip's time. It does not read pip's settings, so pip takes over where uv fails.
 UV := $(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python --constraint constraints.txt
+# uv leaves bytecode to the first import. Without it, every process would take twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-accelerator lint lock
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -8,6 +9,13 @@ os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", TF_CPP_MIN_LOG_LE
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # `make test-accelerator` sets it, so that its tests find the device.
 os.environ.update(JAX_NUM_CPU_DEVICES="8", JAX_COMPILATION_CACHE_MAX_SIZE=str(2**30))  # A limit makes workers lock it.
 os.environ.update(JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache" / "compilations"))
+
+# Most tests run a tiny program once or twice, and these settings compile it in a quarter of the time. They change only
+# how a CPU's machine code is made. test_install.py trains without them, as users do.
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it no longer knows.
+        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
@@ -55,13 +63,14 @@ def room_for_programs():
 
 
 @pytest.fixture
-def quick_compiles():
-    """For tiny models that run once or twice, where optimising the machine code costs more than it saves."""
+def optimized():
+    """For a test that computes for longer than it compiles."""
     import jax
 
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    usual = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", usual)
 
 
 @pytest.fixture(scope="session")

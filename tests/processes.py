@@ -107,7 +107,6 @@ def _main(arguments, variables, devices, files, setup):
     for number, file in enumerate(files, 1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), number)
     jax.config.update("jax_num_cpu_devices", devices)
-    jax.config.update("jax_disable_most_optimizations", True)
     if setup:
         module, function = setup.split(":")
         getattr(importlib.import_module(module), function)()

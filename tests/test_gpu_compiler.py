@@ -33,7 +33,7 @@ STEPS = {  # Fields, and the layers of full attention. Each has three kernels.
 @contextlib.contextmanager
 def process(*folders, **variables):
     """Calls functions in a new process, which also finds the packages in `folders`."""
-    fresh = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    fresh = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     setup = {"initializer": site.addsitedir, "initargs": tuple(map(str, folders))} if folders else {}
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), **setup) as pool:
         with mock.patch.dict(os.environ, fresh | variables):
@@ -115,3 +115,9 @@ def test_plan_says_what_to_install_when_the_plug_in_or_ptxas_is_missing(ask, tmp
     words = "plan", "--config=tiny", "--kind=h100", "--compile"
     with process() as call:
         assert "needs JAX's CUDA plug-in" in call(command, *words)
+    # XLA would also find a toolkit in /usr/local, so the ptxas that it finds first is one that cannot work.
+    (ptxas := tmp_path / "bin" / "ptxas").parent.mkdir()
+    ptxas.write_text('#!/bin/sh\necho "Cuda compilation tools, release 13.0, V13.0.88"\n[ "$1" = --version ]\n')
+    ptxas.chmod(0o755)
+    with process(COMPILER, CUDA_ROOT=str(tmp_path)) as call:
+        assert "needs ptxas" in call(command, *words)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+TEST_SETTINGS = ("JAX_NUM_CPU_DEVICES", "JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS")
 
 
 def call(*words, **options):
@@ -17,7 +18,7 @@ def call(*words, **options):
 
 @pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    environment = {name: value for name, value in os.environ.items() if name not in TEST_SETTINGS}
     call(sys.executable, "-m", "venv", tmp_path / "venv")
     pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/t5x-like"
     call(pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT)

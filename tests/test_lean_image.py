@@ -22,7 +22,7 @@ templates:
 
 
 def lean(*words):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     command = [sys.executable, "-c", _LEAN, *map(str, words)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1500)
 

@@ -171,7 +171,7 @@ def inputs(english, text_store, tmp_path_factory):
 
 
 @pytest.fixture
-def reader(inputs, tmp_path, monkeypatch, quick_compiles):
+def reader(inputs, tmp_path, monkeypatch):
     def only_real_models(download, name, *args, **kwargs):
         assert name in REAL_MODELS, f"{name} needs a stand-in in manual_inputs.py."
         return download(name, *args, **kwargs)

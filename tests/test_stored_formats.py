@@ -13,8 +13,6 @@ from t5x_like.runtime.run_folder import RunFolder
 FIXTURES = Path(__file__).with_name("fixtures")
 EXPECTED = json.loads((FIXTURES / "format-1.json").read_bytes())
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture(autouse=True)
 def unpacked(tmp_path, monkeypatch):

@@ -26,9 +26,7 @@ def attention(
     """Returns [batch, heads, queries, size]. A query that sees no key gives zero."""
     batch, heads, length, size = query.shape
     kv_heads = key.shape[1]
-    mask = attention_mask(queries, keys or queries)[:, None]
-    if pattern is not None:
-        mask &= pattern(queries.position[:, None, :, None], (keys or queries).position[:, None, None])
+    mask = dense_mask(queries, keys, pattern)
 
     # The query heads that share a key head are one longer run of queries, so keys are never repeated.
     query = query.reshape(batch, kv_heads, -1, size)
@@ -76,6 +74,14 @@ def room_for(batch: int, heads: int, logits: int) -> int:
     """Counts how many parts, each with so many `logits` a row and head, inference may hold at once."""
     on_device = batch // split("batch", batch)[1] * heads // split("heads", heads)[1] * logits
     return _MOST_LOGITS.get(platform(), 2**28) // on_device
+
+
+def dense_mask(queries: Visibility, keys: Visibility | None, pattern: Callable[..., jax.Array] | None) -> jax.Array:
+    """Says which keys each query sees, as [batch, 1, queries, keys]."""
+    mask = attention_mask(queries, keys or queries)[:, None]
+    if pattern is None:
+        return mask
+    return mask & pattern(queries.position[:, None, :, None], (keys or queries).position[:, None, None])
 
 
 def dense_bias(table: jax.Array, queries: Visibility, keys: Visibility | None) -> jax.Array:

@@ -10,8 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from t5x_like.kernels.attention import dense_bias
-from t5x_like.masks import Visibility, attention_mask
+from t5x_like.kernels.attention import attention, dense_bias, dense_mask
+from t5x_like.kernels.shards import platform
+from t5x_like.masks import Visibility
+
+
+def training_attention() -> Callable[..., jax.Array]:
+    """Gives the dense attention that trains fastest on the mesh's devices."""
+    return cpu_attention if platform() == "cpu" else attention
 
 
 def cpu_attention(
@@ -22,9 +28,10 @@ def cpu_attention(
     keys: Visibility | None = None,
     bias: jax.Array | None = None,
     dropout: Callable[[jax.Array], jax.Array] | None = None,
+    pattern: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
     """As `attention.attention`. `dropout` must scale each weight by a factor that does not depend on it."""
-    mask = attention_mask(queries, keys or queries)[:, None]
+    mask = dense_mask(queries, keys, pattern)
     kept = dropout(jnp.ones((*query.shape[:3], key.shape[2]))) if dropout else None
     bias = None if bias is None else dense_bias(bias, queries, keys).astype(jnp.float32)
     arrays = (x.astype(jnp.float32) for x in (query, key, value))

@@ -6,10 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from t5x_like.kernels.attention import attention, attention_in_blocks
-from t5x_like.kernels.cpu_attention import cpu_attention
+from t5x_like.kernels.attention import attention_in_blocks
+from t5x_like.kernels.cpu_attention import training_attention
 from t5x_like.kernels.fused_attention import Target, fused_attention
-from t5x_like.kernels.shards import platform
 from t5x_like.masks import Order, Visibility
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.initialisers import Role
@@ -119,9 +118,8 @@ class Attention(nn.Module):
         if not self.has_rng("dropout"):  # Only a model that trains has that key.
             return attention_in_blocks(*heads, queries, keys, bias)
         if c.attention in ("auto", "reference"):  # A run settles "auto", and checks any other kernel, before it starts.
-            dense_attention = cpu_attention if platform() == "cpu" else attention
             drop = dropout(c, "attention") if c.dropout_at("attention") else None
-            return dense_attention(*heads, queries, keys, bias, drop)
+            return training_attention()(*heads, queries, keys, bias, drop)
         assert not c.dropout_at("attention")
         target = Target.found(heads.key.shape[2])._replace(kernel=c.attention)
         return fused_attention(*heads, queries, keys, bias, target)

@@ -164,8 +164,6 @@ class _Arrays:
             products += 3 * self._channels(length) * self.item
         elif layer.mixer != "full":
             products += self._vectors(length, length, outputs=0)
-        elif self.platform == "cpu" and not self.fused and c.positions == "relative" and c.relative_per_layer:
-            products += self._scores(length, length) * _FLOAT  # There a layer's bias comes from a product too.
         return products
 
     def working(self, layer: Layer) -> int:
@@ -179,8 +177,8 @@ class _Arrays:
         if self.fused:  # Gradients of the kernel's arrays, and of the band of the bias near the diagonal.
             band = 3 * c.relative_max_distance if c.positions == "relative" else 0
             attention = self._vectors(length, length, outputs=1) + self._scores(length, band) * self.item
-        elif self.platform == "cpu":  # The scores' gradient takes their place, but random bits take six such arrays.
-            attention = self._scores(length, keys) * 6 * _FLOAT * (self._mask("attention") == 1)
+        elif self.platform == "cpu":  # The scores' gradient, and six such arrays if random bits are drawn again.
+            attention = self._scores(length, keys) * _FLOAT * (6 if self._mask("attention") == 1 else 1)
         else:
             attention = self._scores(length, keys) * _FLOAT
         # Mamba redoes the states of one chunk of tokens, and finds their gradients.
@@ -212,9 +210,8 @@ class _Arrays:
             total += self.rows * MIXERS[layer.mixer].activations(c, length) * _FLOAT // self.mesh["tensor"]
         for keys in _fully_attended(layer):
             total += self._vectors(length, keys, outputs=1 + self.fused)
-            if not self.fused:  # The exponentials and the weights. Alone or with dropout, a CPU writes a constant too.
-                third = cpu and not as_written and (math.prod(self.mesh.values()) == 1 or c.dropout_at("attention") > 0)
-                score = _FLOAT + self.item + max(self._mask("attention"), _FLOAT * third)
+            if not self.fused:  # The exponentials, and the weights too except on a CPU.
+                score = _FLOAT + self.item * (not cpu) + self._mask("attention")
                 total += self._scores(length, keys) * score
         return total
 

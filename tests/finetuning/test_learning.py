@@ -4,7 +4,7 @@ from t5x_like import load, measure, predict, train
 from t5x_like.runtime.run_folder import VALIDATION, RunFolder
 from tests.finetuning import made_up
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 AS_TEXT = {"finetune.as_text": True}
 CASES = [
     ("classification", "causal_decoder", {}),

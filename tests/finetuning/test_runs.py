@@ -15,8 +15,6 @@ from t5x_like.training.loop import is_finished
 from tests.finetuning import made_up
 from tests.finetuning.conftest import SMALL
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture(autouse=True)
 def keep_the_log(monkeypatch):

@@ -2,7 +2,6 @@ import pytest
 
 from t5x_like.inference.generation import generate_tokens
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 EXPERTS = {"layers": 2, "experts": 4, "experts_per_token": 2}
 
 

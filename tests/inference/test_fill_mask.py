@@ -9,8 +9,6 @@ from t5x_like.cli.main import main
 from t5x_like.errors import UserError
 from t5x_like.inference.fill_mask import fill_mask
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def assert_likeliest(candidates, scores):
     best = np.argsort(-scores)[:3]

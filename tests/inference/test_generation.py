@@ -12,7 +12,6 @@ from t5x_like.inference import decoding, generation, requests
 from t5x_like.inference.generation import generate, generate_each, generate_tokens
 from t5x_like.progress import log
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPTS = ["one small step", "a", "to be or not", "why"]
 SHORT = {"max_new_tokens": 12}
 slow = pytest.mark.slow

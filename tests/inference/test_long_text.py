@@ -14,7 +14,6 @@ from t5x_like.runtime.mesh import make_mesh, use_mesh
 from t5x_like.training.step import heldout_terms
 from tests.kernels.test_fused_attention import CASES, ROWS, arguments, assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 BRANCHED = masks.causal(*ROWS)._replace(branch=np.arange(228).reshape(2, 114) % 3)
 MOVED = masks.causal(*ROWS)._replace(position=ROWS[1][:, ::-1])
 

@@ -9,7 +9,6 @@ from t5x_like.inference.decoding import Search
 from t5x_like.inference.generation import generate, generate_tokens
 from t5x_like.inference.scoring import Request, score, score_tokens
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPTS = ["one small step for a", "", "to be or not", "why"]
 SPARSE = {"window": 4, "global_tokens": 2, "stride": 3}
 each_model = pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests import processes
 from tests.evaluation.made_up_sets import ROWS, write_rows, write_sets
 from tests.interop.small_models import small
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 PAIRS = [{"inputs": "The baker mends" + " the fence" * (n % 4), "targets": f" on day {n}"} for n in range(40)]
 
 

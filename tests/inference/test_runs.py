@@ -13,7 +13,7 @@ from t5x_like.data.tokenizers import byte_tokenizer
 from t5x_like.interop.exporting import export_model
 from tests.interop.small_models import CLASSES, TOKENIZER, small
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 ANSWERS = {"cat": "meow", "cat food": "fish", "dog": "bark"}
 
 

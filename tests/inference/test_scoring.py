@@ -12,7 +12,6 @@ from t5x_like.inference import pairs
 from t5x_like.inference.generation import generate_tokens
 from t5x_like.inference.scoring import Request, score, score_tokens
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PAIRS = [
     ("a long prompt, and then", " its answer"),
     ("", "no prompt"),

@@ -27,7 +27,7 @@ from tests.interop.small_models import (
     source_of,
 )
 
-pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.oracle
 AUTO = {"encoder": "MaskedLM", "causal_decoder": "CausalLM", "encoder_decoder": "Seq2SeqLM"}
 TEXTS = ["Hello, world!", "It's 3.14 — naïve café.", "Two  spaces,\ta tab\nand a line. ", "猫 🐈"]
 

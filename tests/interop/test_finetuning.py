@@ -10,7 +10,7 @@ import t5x_like
 from t5x_like.cli.main import main
 from t5x_like.interop.importing import import_model
 
-pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.oracle
 
 
 def test_training_starts_from_a_hub_name_and_goes_back(tmp_path, english):

@@ -13,7 +13,7 @@ from t5x_like.interop.importing import import_model
 from t5x_like.models.config import HeadConfig
 from tests.interop.small_models import TASK_IDS, TASKS, TOKENIZER, assert_close, small, stream, tuned
 
-pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.oracle
 TEXT = [70, 9, 200, 41, 383, 12, TOKENIZER.vocabulary.eos]
 
 

@@ -6,7 +6,7 @@ import pytest
 import t5x_like
 from t5x_like.interop.files import locate
 
-pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.oracle
 STORY = (
     "The Eiffel Tower was built for the World's Fair of 1889 by the firm of Gustave Eiffel. It is 330 metres tall, and "
     "was the tallest building in the world until the Chrysler Building opened in New York in 1930. About seven million "

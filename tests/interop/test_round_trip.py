@@ -30,7 +30,6 @@ def test_a_family_comes_back_bit_for_bit(name, family, options, tmp_path):
     assert outline(tmp_path).module == back.module
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_scales_that_the_class_lacks_move_into_the_weights(tmp_path):
     model = small("tiny", layers=1, positions="rope", scale_embeddings=True)
     assert export_model(model, tmp_path) == "LlamaForCausalLM"

@@ -13,7 +13,7 @@ from t5x_like.kernels.fused_attention import Target, fused_attention
 from t5x_like.runtime.mesh import make_mesh, use_mesh
 from tests.kernels.test_fused_attention import CASES, ROWS, arguments, assert_close, packed, with_gradients
 
-pytestmark = pytest.mark.usefixtures("xla_for_cudnn", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("xla_for_cudnn")
 
 
 def cudnn(kernel="cudnn"):

@@ -20,12 +20,12 @@ def both(counts, share=1.0):
 
 
 @pytest.mark.parametrize("counts", [(5, 0, 15, 1), (4, 8, 4, 4), (0, 0, 0, 21), (1, 1, 1, 0), (0, 0, 0, 0)])
-def test_values_and_gradients_equal_ragged_dots(counts, quick_compiles):
+def test_values_and_gradients_equal_ragged_dots(counts):
     for ours, theirs in zip(*both(np.array(counts)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-def test_only_tiles_that_hold_a_groups_rows_are_computed(quick_compiles):
+def test_only_tiles_that_hold_a_groups_rows_are_computed():
     calls = []
 
     def counted(kernel, rows, _):
@@ -38,7 +38,7 @@ def test_only_tiles_that_hold_a_groups_rows_are_computed(quick_compiles):
 
 
 @pytest.mark.parametrize("share", [1.0, 0.2])
-def test_a_gpus_fixed_number_of_tiles_gives_the_same(share, monkeypatch, quick_compiles):
+def test_a_gpus_fixed_number_of_tiles_gives_the_same(share, monkeypatch):
     monkeypatch.setattr("t5x_like.kernels.grouped.platform", lambda: "gpu")
     fixed = jax.jit(lambda counts: both.__wrapped__(counts, share))
     assert "while" not in str(fixed.trace(np.zeros(4, int)).jaxpr)

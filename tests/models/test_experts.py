@@ -16,7 +16,6 @@ from t5x_like.models.terms import COLLECTION, sown_terms
 from t5x_like.models.transformer import Transformer, abstract_params
 from t5x_like.runtime.mesh import make_mesh, use_mesh
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 BASE = ModelConfig(layers=2, width=8, heads=2, mlp_size=12, vocab_size=20, experts=4, experts_per_token=2)
 EXTRAS = {"biases": True, "lora_rank": 2, "lora_targets": ("up", "down")}
 X = np.random.default_rng(0).normal(size=(8, 24, 8)).astype(np.float32)

@@ -20,8 +20,6 @@ from t5x_like.models.mixers import MIXERS, check_architecture
 from t5x_like.models.mixers.performer import Performer, directions
 from t5x_like.models.transformer import Transformer, abstract_params
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def one_example(length):
     return masks.causal(np.ones((1, length), np.int32), np.arange(length, dtype=np.int32)[None])

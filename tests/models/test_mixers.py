@@ -17,8 +17,6 @@ from t5x_like.models.mixers import MIXERS
 from t5x_like.runtime.mesh import RULES, make_mesh, shard_batch, use_mesh
 from tests.models.naive_mixers import naive
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BASE = ModelConfig(
     **{"width": 16, "heads": 4, "kv_heads": 2, "scale_attention": True, "biases": True},
     **{"window": 6, "global_tokens": 2, "stride": 7, "random_features": 10, "state_size": 3},

@@ -15,7 +15,6 @@ from t5x_like.models.layers import ACTIVATIONS
 from t5x_like.models.positions import alibi_bias, relative_bucket, rotate, sinusoids
 from t5x_like.models.transformer import Transformer, abstract_params
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 BASE = ModelConfig(layers=1, width=16, heads=4, mlp_size=24, vocab_size=20, max_positions=8)
 OPTIONS = [
     {"norm": "layer"},

@@ -29,7 +29,6 @@ from t5x_like.training.job import Job
 from t5x_like.training.kernel_choice import with_kernels
 from t5x_like.vocabulary import Vocabulary
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 FIVE = Vocabulary(5, start=0, eos=1, mask=2, cls=3, sep=4)
 BERT = {"norm": "layer", "norm_place": "post", "biases": True, "activation": "relu", "scale_attention": True}
 

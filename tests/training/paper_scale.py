@@ -1,7 +1,8 @@
 """Compiles and exports the step of config `wang2022` on 256 virtual devices, for test_paper_scale.py."""
 
 import collections
-import importlib.util
+import contextlib
+import dataclasses
 import json
 import math
 import re
@@ -11,7 +12,10 @@ from unittest import mock
 import jax
 
 from t5x_like import load_config, plan
+from t5x_like.kernels import shards
+from t5x_like.kernels.fused_attention import has_triton
 from t5x_like.runtime.mesh import make_mesh, use_mesh
+from t5x_like.training import kernel_choice
 from t5x_like.training.compiled import compile_step, compiled_bytes, step_arguments
 from t5x_like.training.stand_in import job_to_plan
 from t5x_like.training.step import Learner
@@ -35,12 +39,13 @@ def compiled(job, mesh):
 def exported(job, mesh, backend):
     """The step as it is traced there. The kernels' self-check is left out, since it needs the device."""
     jax.clear_caches()
-    with (
-        mock.patch("jax.default_backend", lambda: backend),
-        mock.patch("t5x_like.training.kernel_choice._fault", lambda *_: ""),
-        use_mesh(mesh),
-    ):
-        learner, unstable = job.learner(mesh), [jax.export.DisabledSafetyCheck.custom_call(TRITON)]
+    real, unstable = shards.platform, [jax.export.DisabledSafetyCheck.custom_call(TRITON)]
+    with contextlib.ExitStack() as stack, mock.patch.object(kernel_choice, "_fault", lambda *_: ""), use_mesh(mesh):
+        for name, module in list(sys.modules.items()):  # No mesh of TPUs can be made without them.
+            if name.startswith("t5x_like.") and vars(module).get("platform") is real:
+                stack.enter_context(mock.patch.object(module, "platform", lambda: backend))
+        model = kernel_choice.with_kernels(job.model, job.loader.shape, mock.Mock(platform=backend))
+        learner = dataclasses.replace(job.learner(mesh), model=model)
         export = jax.export.export(Learner.step, platforms=[backend.replace("gpu", "cuda")], disabled_checks=unstable)
         found = export(learner, *step_arguments(job, learner))
     text = found.mlir_module()
@@ -58,5 +63,5 @@ if __name__ == "__main__":
     job = job_to_plan(load_config("wang2022", json.loads(sys.argv[1])))
     mesh, planned = make_mesh(job.config.mesh), plan(job)
     found = {"parameters": planned.parameters, "estimate": planned.bytes_per_device, **compiled(job, mesh)}
-    backends = ["tpu", "gpu"] if importlib.util.find_spec("jax.experimental.pallas.triton") else ["tpu"]
+    backends = ["tpu", "gpu"] if has_triton() else ["tpu"]
     print(json.dumps(found | {backend: exported(job, mesh, backend) for backend in backends}))

@@ -12,7 +12,6 @@ from t5x_like.runtime.mesh import make_mesh, shard_batch, use_mesh
 from t5x_like.training.compiled import compile_step
 from t5x_like.training.job import Job
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 slow = pytest.mark.slow
 EXPERTS = {"model.experts": 6, "model.experts_per_token": 2, "model.mlp_size": 40}
 

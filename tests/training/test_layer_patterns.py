@@ -15,7 +15,7 @@ from tests.finetuning import made_up
 
 
 @pytest.mark.slow
-def test_a_scan_takes_the_whole_periods_and_gives_the_same_gradients(quick, quick_compiles):
+def test_a_scan_takes_the_whole_periods_and_gives_the_same_gradients(quick):
     layers = {"model.layers": 5, "model.mixer": "mamba,full", "model.experts": 2, "model.remat": "full"}
     job, random, found = Job.of(load_config("tiny", quick | layers)), np.random.default_rng(0), {}
     shapes = job.learner(make_mesh("data=1")).abstract_state.params

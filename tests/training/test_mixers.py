@@ -18,7 +18,6 @@ from t5x_like.study.schedule import dry_run
 from t5x_like.training import kernel_choice
 from t5x_like.training.job import Job
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SPARSE = {"model.window": 4, "model.global_tokens": 1, "model.stride": 4}
 
 

@@ -89,7 +89,7 @@ def test_the_state_is_counted_as_training_places_it(quick, optimizer):
     assert found.optimizer == pytest.approx(statistics, rel=0.01)
 
 
-def test_the_compiler_agrees_on_tiny(quick_compiles):
+def test_the_compiler_agrees_on_tiny():
     found = plan(load_config("tiny"), 1, compile=True)
     assert found.bytes_per_device == pytest.approx(found.compiled_bytes_per_device, rel=0.2)
 

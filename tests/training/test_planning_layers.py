@@ -112,7 +112,7 @@ def test_two_streams_with_a_position_bias_are_planned_with_dense_attention():
     [{"model.experts": 8}, {"model.mixer": "mamba,window", "model.window": 64}, {"model.lora_rank": 8}],
     ids=str,
 )
-def test_the_compiler_agrees_on_memory(fields, quick_compiles):
+def test_the_compiler_agrees_on_memory(fields):
     cell = {"architecture": "causal_decoder", "objective": "lm", "model.layers": 2}
     found = plan(load_config("small", cell | fields), 1, compile=True)
     assert found.bytes_per_device == pytest.approx(found.compiled_bytes_per_device, rel=0.2)

@@ -71,7 +71,7 @@ def test_bfloat16_computes_close_to_float32_and_keeps_float32_weights(quick):
     assert 0 < abs(found["bfloat16"] - found["float32"]) < 0.02
 
 
-def test_a_scan_in_bfloat16_stacks_rounded_kernels_and_gives_the_same_gradients(quick, quick_compiles):
+def test_a_scan_in_bfloat16_stacks_rounded_kernels_and_gives_the_same_gradients(quick):
     found = {}
     for scan in (False, True):
         job = Job.of(load_config("tiny", quick | {"model.dtype": "bfloat16", "model.layers": 3, "model.scan": scan}))

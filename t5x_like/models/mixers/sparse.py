@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 
 from t5x_like.kernels.attention import attention, attention_in_blocks
+from t5x_like.kernels.cpu_attention import training_attention
 from t5x_like.kernels.sparse_attention import Strided, Window, sparse_attention
 from t5x_like.masks import Visibility
 from t5x_like.models.attention import Attention, Heads, Slots, vectors
@@ -31,13 +32,13 @@ class SparseAttention(Attention):
             if has_context:
                 return attention(*seen, visibility, keys, bias)
         pattern, trains = self.pattern(c), self.has_rng("dropout")
-        drop = dropout(c, "attention") if trains else None
+        drop = dropout(c, "attention") if trains and c.dropout_at("attention") else None
         scattered = c.two_stream or visibility.branch is not None  # Positions are not columns, so no tile is skipped.
         if not scattered and length > pattern.computed(length):
             return sparse_attention(*heads, visibility, pattern, bias, drop)
         named = visibility if scattered else None
         if trains:
-            return attention(*heads, visibility, named, bias, drop, pattern)
+            return training_attention()(*heads, visibility, named, bias, drop, pattern)
         return attention_in_blocks(*heads, visibility, named, bias, pattern)
 
     @classmethod
