@@ -3,6 +3,7 @@
 python benchmarks/memory.py                       # Five models, each on one device.
 JAX_NUM_CPU_DEVICES=8 python benchmarks/memory.py meshes
 JAX_NUM_CPU_DEVICES=256 python benchmarks/memory.py paper
+JAX_PLATFORMS=cpu python benchmarks/memory.py --kind h100 single meshes
 
 Takes the names of groups or of single cases, and prints one JSON object for each case. No step is run.
 """
@@ -84,9 +85,9 @@ GROUPS = {
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 
 
-def compare(name: str) -> dict[str, Any]:
+def compare(name: str, kind: str | None) -> dict[str, Any]:
     case = CASES[name]
-    found = plan(load_config(case.config, case.overrides), case.devices, pairs=case.pairs, compile=True)
+    found = plan(load_config(case.config, case.overrides), case.devices, kind=kind, pairs=case.pairs, compile=True)
     estimate, compiled = found.bytes_per_device, found.compiled_bytes_per_device
     result = {"case": name, "device": found.kind, "estimate": estimate, "compiled": compiled}
     return result | {"ratio": round(estimate / compiled, 3), "parts": found.memory._asdict()}
@@ -95,12 +96,13 @@ def compare(name: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default="single", choices=[*GROUPS, *CASES])
-    names = parser.parse_args().names
+    parser.add_argument("--kind", help="a GPU to compile for, such as h100. It need not be here")
+    args = parser.parse_args()
     if jax.default_backend() == "cpu":  # There it only makes the machine code slower, and that is never run.
         jax.config.update("jax_disable_most_optimizations", True)
-    for name in [names] if isinstance(names, str) else names:
+    for name in [args.names] if isinstance(args.names, str) else args.names:
         for case in GROUPS.get(name, [name]):
-            print(json.dumps(compare(case)), flush=True)
+            print(json.dumps(compare(case, args.kind)), flush=True)
 
 
 if __name__ == "__main__":

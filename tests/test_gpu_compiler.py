@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 COMPILER = Path(__file__).parents[1] / ".venv" / "gpu-compiler"
 LENGTH = 1280  # No other size of the model, so a shape that has it twice is a length x length array.
 BASE = {"model.layers": 1, "model.vocab_size": 8192, "train.batch_size": 32, "data.length": LENGTH}
-LM = BASE | {"architecture": "causal_decoder", "objective": "lm"}
+# AdamW has fewer kernels to compile than the Adafactor that the encoder-decoder keeps.
+LM = BASE | {"architecture": "causal_decoder", "objective": "lm", "train.optimizer.name": "adamw"}
 EXPERTS = LM | {"model.experts": 8, "model.experts_per_token": 2}
 STEPS = {  # Fields, and the layers of full attention. Each has three kernels.
     "causal_decoder": (LM | {"model.layers": 2, "model.scan": True, "model.remat": "dots"}, 1),

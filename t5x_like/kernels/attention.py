@@ -55,7 +55,7 @@ def attention_in_blocks(
     A long text's queries take turns, a block at a time. A short one is a single block.
     """
     batch, heads, length, _ = query.shape
-    block = max(room_for(batch, heads, key.shape[2]), _FEWEST_QUERIES)
+    block = queries_at_once(batch, heads, key.shape[2])
     if block >= length:
         return attention(query, key, value, queries, keys, bias, pattern=pattern)
     if keys is None and queries.branch is None and pattern is None:  # There the bias goes by column.
@@ -70,10 +70,10 @@ def attention_in_blocks(
     return jax.lax.collapse(jnp.moveaxis(mixed, 0, 2), 2, 4)[:, :, :length]
 
 
-def room_for(batch: int, heads: int, logits: int) -> int:
-    """Counts how many parts, each with so many `logits` a row and head, inference may hold at once."""
-    on_device = batch // split("batch", batch)[1] * heads // split("heads", heads)[1] * logits
-    return _MOST_LOGITS.get(platform(), 2**28) // on_device
+def queries_at_once(batch: int, heads: int, keys: int) -> int:
+    """Counts the queries whose logits inference may hold at once."""
+    on_device = batch // split("batch", batch)[1] * heads // split("heads", heads)[1] * keys
+    return max(_MOST_LOGITS.get(platform(), 2**28) // on_device, _FEWEST_QUERIES)
 
 
 def dense_mask(queries: Visibility, keys: Visibility | None, pattern: Callable[..., jax.Array] | None) -> jax.Array:

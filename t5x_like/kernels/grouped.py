@@ -16,6 +16,7 @@ from t5x_like.kernels.shards import platform
 
 # A tile's fixed cost, as the rows that take as long, and what its size is a multiple of. Only the CPU's are measured.
 _TILES = {"cpu": (48, 16)}
+_SEVERAL_SIZES_FROM = 1024  # Rows. With fewer, compiling two more loops takes longer than they save.
 _UNEVEN = 1.5  # A device seldom gets more than this many times its share of the rows.
 
 
@@ -28,7 +29,7 @@ def tile_size(rows: int, groups: int, platform: str) -> int:
 def grouped(
     function: Callable[..., Any], size: int, weights: Any, rows: Any, fixed: Any, counts: jax.Array, share: float = 1.0
 ) -> Any:
-    """`function(one group's weights, rows, fixed)`, in tiles of `size` rows. It must treat each row alone.
+    """`function(one group's weights, rows, fixed)`, in tiles of about `size` rows. It must treat each row alone.
 
     `weights` are [groups, ...]. The first `counts[0]` rows are group 0's, and so on; any left over give zeros. `share`
     of the rows are expected to be in a group. `fixed` has rows too, and no gradient. The backward pass keeps only
@@ -41,8 +42,7 @@ def grouped(
 def _grouped(
     function: Callable[..., Any], size: int, share: float, weights: Any, rows: Any, fixed: Any, counts: jax.Array
 ) -> Any:
-    def forward(index: jax.Array, outputs: Any) -> Any:
-        tile = _tile(index, size, counts, rows)
+    def forward(tile: _Tile, outputs: Any) -> Any:
         return tile.write(outputs, function(tile.weights(weights), *tile.read((rows, fixed))))
 
     whole = jax.eval_shape(lambda: function(jax.tree.map(lambda x: x[0], weights), rows, fixed))
@@ -52,8 +52,7 @@ def _grouped(
 def _backward(function: Callable[..., Any], size: int, share: float, kept: Any, for_outputs: Any) -> tuple[Any, ...]:
     weights, rows, fixed, counts = kept
 
-    def backward(index: jax.Array, sums: tuple[Any, Any]) -> tuple[Any, Any]:
-        tile = _tile(index, size, counts, rows)
+    def backward(tile: _Tile, sums: tuple[Any, Any]) -> tuple[Any, Any]:
         _, pull = jax.vjp(lambda *both: function(*both, tile.read(fixed)), tile.weights(weights), tile.read(rows))
         for_weights, for_rows = pull(jax.tree.map(lambda x: jnp.where(tile.own, x, 0), tile.read(for_outputs)))
         return tile.add(sums[0], for_weights), tile.write(sums[1], for_rows)
@@ -67,20 +66,32 @@ _grouped.defvjp(lambda function, size, share, *kept: (_grouped(function, size, s
 
 
 def _over_tiles(body: Callable[..., Any], carry: Any, size: int, share: float, rows: Any, counts: jax.Array) -> Any:
-    """A GPU would wait for its host at each turn of a loop whose count is data, so there the count is the worst case.
+    """Calls `body(tile, carry)` for each tile. A tile past the last has no rows of its own, and changes nothing."""
+    total, ends = len(jax.tree.leaves(rows)[0]), counts.cumsum()
 
-    A tile past the last has no rows of its own, and changes nothing.
-    """
+    def loop(carry: Any, start: Any, stop: Any, size: int = size, counts: Any = counts, ends: Any = ends) -> Any:
+        return jax.lax.fori_loop(start, stop, lambda n, carry: body(_tile(n, size, counts, ends, total), carry), carry)
+
     needed = _tiles(counts, size).sum()
+    if platform() == "cpu" and total >= max(_SEVERAL_SIZES_FROM, 2 * size):
+        # A group fills the largest tiles first, and ends in the smallest that holds the rest.
+        small = -(-size // 32) * 16
+        rest = counts % (3 * small)
+        rest = jnp.where(rest > 2 * small, 0, rest)
+        carry = loop(carry, 0, _tiles(counts - rest, 3 * small).sum(), 3 * small, counts - rest, ends - rest)
+        for times in (1, 2):
+            own = jnp.where(_tiles(rest, small) == times, rest, 0)
+            carry = loop(carry, 0, (own > 0).sum(), times * small, own)
+        return carry
     if platform() != "gpu":
-        return jax.lax.fori_loop(0, needed, body, carry)
-    total = len(jax.tree.leaves(rows)[0])
+        return loop(carry, 0, needed)
+    # A GPU would wait for its host at each turn of a loop whose count is data, so there the count is the worst case.
     most, usual = ((n + len(counts) * (size - 1)) // size for n in (total, math.ceil(_UNEVEN * share * total)))
-    carry = jax.lax.fori_loop(0, min(usual, most), body, carry)
+    carry = loop(carry, 0, min(usual, most))
     if usual >= most:
         return carry
     # Most rows are other devices'. One wait for the host costs less than computing them all.
-    return jax.lax.cond(needed > usual, lambda carry: jax.lax.fori_loop(usual, most, body, carry), lambda x: x, carry)
+    return jax.lax.cond(needed > usual, lambda carry: loop(carry, usual, most), lambda x: x, carry)
 
 
 class _Tile(NamedTuple):
@@ -92,9 +103,8 @@ class _Tile(NamedTuple):
         return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, self.group, keepdims=False), stacked)
 
     def add(self, stacked: Any, parts: Any) -> Any:
-        return jax.tree.map(
-            lambda x, part: jax.lax.dynamic_update_index_in_dim(x, x[self.group] + part, self.group, 0), stacked, parts
-        )
+        at = self.group[None]  # As a scatter, it adds in place, where a slice would be copied out first.
+        return jax.tree.map(lambda x, y: x.at[at].add(y[None], unique_indices=True, mode="clip"), stacked, parts)
 
     def read(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, self.start, len(self.own)), arrays)
@@ -110,11 +120,11 @@ def _tiles(counts: jax.Array, size: int) -> jax.Array:
     return -(-counts // size)
 
 
-def _tile(index: jax.Array, size: int, counts: jax.Array, rows: Any) -> _Tile:
+def _tile(index: jax.Array, size: int, counts: jax.Array, ends: jax.Array, total: int) -> _Tile:
+    """Finds one of the tiles that cover the `counts` rows before each group's end."""
     tiles = _tiles(counts, size)
     group = (tiles.cumsum() <= index).sum()
-    end = counts.cumsum()[group]
-    first = end - counts[group] + (index - (tiles.cumsum() - tiles)[group]) * size
-    start = jnp.minimum(first, len(jax.tree.leaves(rows)[0]) - size)  # The last tile steps back to stay inside.
+    first = ends[group] - counts[group] + (index - (tiles.cumsum() - tiles)[group]) * size
+    start = jnp.minimum(first, total - size)  # The last tile steps back to stay inside.
     row = start + jnp.arange(size)[:, None]
-    return _Tile(group, start, (first <= row) & (row < end))
+    return _Tile(group, start, (first <= row) & (row < ends[group]))

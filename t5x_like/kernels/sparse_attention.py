@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_like.kernels.attention import room_for
+from t5x_like.kernels.attention import queries_at_once
 from t5x_like.kernels.tiling import diagonals, in_blocks
 from t5x_like.masks import Array, Visibility, attention_mask
 
@@ -94,25 +94,30 @@ class Strided:
     def parts(self, tokens: _Tokens, bias: Bias, dropout: Dropout) -> Iterator[_Sums]:
         yield _band(tokens, self.stride, bias, dropout)
 
-        def transposed(tree: Any) -> Any:
-            return jax.tree.map(lambda x: x.swapaxes(1, 2), tree)
-
         # With the row written in lines of a stride, each column is a tile.
-        columns = transposed(_cut(tokens, self.stride))
-        lines = columns.query.shape[2]
+        columns = _transposed(_cut(tokens, self.stride))
+        (batch, length, heads, _), lines = tokens.query.shape, columns.query.shape[2]
+        if not dropout and (at_once := queries_at_once(batch, heads, length)) < lines:
+            yield _joined(self._in_turns(tokens, columns, at_once, bias), length)
+            return
         if bias is not None:
             bias = diagonals(_at(bias, np.arange(-lines, lines + 1) * self.stride), lines)[:, None, None]
+        part = _attend(columns, columns, jnp.arange(lines) != jnp.arange(lines)[:, None], bias, dropout)
+        yield _joined(_transposed(part), length)
 
-        def attend(tiles: _Tokens) -> _Sums:
-            return _attend(tiles, tiles, jnp.arange(lines) != jnp.arange(lines)[:, None], bias, dropout)
+    def _in_turns(self, tokens: _Tokens, columns: _Tokens, at_once: int, bias: Bias) -> _Sums:
+        """For inference on a long text, the queries come `at_once` lines at a time."""
 
-        batch, length, heads, _ = tokens.query.shape
-        if dropout or room_for(batch, heads, lines**2) >= self.stride:
-            part = attend(columns)
-        else:  # Inference on a long text takes the columns in turn.
-            each = jax.lax.map(attend, jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], columns))
-            part = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), each)
-        yield _joined(transposed(part), length)
+        def turn(both: tuple[_Tokens, jax.Array]) -> _Sums:
+            queries, number = both
+            apart = jnp.arange(columns.query.shape[2]) - (number * at_once + jnp.arange(at_once))[:, None]
+            spread = None if bias is None else _at(bias, apart * self.stride)[:, None, None]
+            part = _attend(_transposed(_cut(queries, self.stride)), columns, apart != 0, spread, None)
+            return _joined(_transposed(part), at_once * self.stride)
+
+        blocks = jax.tree.map(lambda x: x.swapaxes(0, 1), _cut(tokens, at_once * self.stride))
+        parts = jax.lax.map(turn, (blocks, jnp.arange(len(blocks.query))))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), parts)
 
 
 def sparse_attention(
@@ -189,6 +194,10 @@ def _at(bias: Bias, distance: Array) -> Any:
 
 def _cut(tokens: _Tokens, side: int) -> _Tokens:
     return jax.tree.map(lambda x: in_blocks(x, side), tokens)
+
+
+def _transposed(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.swapaxes(1, 2), tree)
 
 
 def _joined(sums: _Sums, length: int) -> _Sums:

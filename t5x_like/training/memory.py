@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from t5x_like.batch import RowShape
 from t5x_like.kernels.chunked_loss import chunk_size
+from t5x_like.kernels.fused_attention import Target
 from t5x_like.kernels.selective_scan import LONGEST_CHUNK, SHORTEST_CHUNK
 from t5x_like.models.config import DropoutSite, ModelConfig
 from t5x_like.models.cost import Layer, layers_of, weights_of
@@ -27,6 +28,7 @@ from t5x_like.training.kernel_choice import unfit_for_fused, wants_fused
 _FLOAT = 4  # Bytes.
 # Arrays of a feed-forward layer's width that the activation's derivative reads, as JAX writes it out.
 _INTERMEDIATES = {"relu": 0, "swiglu": 3, "gelu": 3, "gelu_tanh": 4, "geglu": 5}
+_UNFUSED = {"cpu": 2, "tpu": 1, "gpu": 0}  # The most of those that each compiler stores.
 
 
 class Memory(NamedTuple):
@@ -172,10 +174,12 @@ class _Arrays:
         if not layer.backward:  # Its forward pass drops arrays as it goes.
             return self._everything(layer, as_written=False) // 2
         recomputed = 0 if c.remat == "none" else self._everything(layer, as_written=False)
+        gpu, hidden = self.platform == "gpu", self._hidden(layer) * self.item
         if c.remat == "dots":
-            recomputed -= (1 + c.gated) * self._hidden(layer) * self.item
+            recomputed -= self.kept(layer) if gpu else (1 + c.gated) * hidden
         if self.fused:  # Gradients of the kernel's arrays, and of the band of the bias near the diagonal.
-            band = 3 * c.relative_max_distance if c.positions == "relative" else 0
+            block = Target.on(self.platform, length).block
+            band = (2 * -(-(c.relative_max_distance - 1) // block) + 1) * block if c.positions == "relative" else 0
             attention = self._vectors(length, length, outputs=1) + self._scores(length, band) * self.item
         elif self.platform == "cpu":  # The scores' gradient, and six such arrays if random bits are drawn again.
             attention = self._scores(length, keys) * _FLOAT * (6 if self._mask("attention") == 1 else 1)
@@ -183,9 +187,14 @@ class _Arrays:
             attention = self._scores(length, keys) * _FLOAT
         # Mamba redoes the states of one chunk of tokens, and finds their gradients.
         chunk = min(length, SHORTEST_CHUNK if self.platform == "cpu" else LONGEST_CHUNK)
-        states = 6 * self._channels(chunk) * c.state_size * _FLOAT * (layer.mixer == "mamba")
-        experts = self._experts(layer, 9) + 2 * self._expert_gradients(layer)
-        return recomputed + max(attention, states, 2 * self._hidden(layer) * self.item, experts)
+        states = (3 if gpu else 6) * self._channels(chunk) * c.state_size * _FLOAT * (layer.mixer == "mamba")
+        experts = self._experts(layer, 5 if gpu else 9) + 2 * self._expert_gradients(layer)
+        hidden_gradients = 2 * hidden
+        if gpu and c.remat == "full":  # It has freed the hidden layer by the time that it reaches attention.
+            attention -= (2 + c.gated) * hidden
+        elif gpu and c.remat == "dots" and layer.mixer != "full":  # It redoes the mixer after the hidden layer is done.
+            hidden_gradients = 0
+        return recomputed + max(attention, states, hidden_gradients, experts)
 
     def loss(self, outputs: int, chunked: bool) -> int:
         """A chunk's logits and their gradient, the hidden states and theirs, and what it adds to the kernel's."""
@@ -198,16 +207,18 @@ class _Arrays:
 
     def _everything(self, layer: Layer, as_written: bool) -> int:
         """All that a layer's gradient reads. A scan stores it `as_written`; otherwise the compiler fuses some away."""
-        c, cpu, length = self.config, self.platform == "cpu", layer.length
+        c, cpu, gpu, length = self.config, self.platform == "cpu", self.platform == "gpu", layer.length
         stream, sublayers = self.rows * length * c.width, 1 + bool(layer.source) + (layer.feed_forward != "none")
         # A sublayer's norm works in float32. A CPU also writes out the arrays that it broadcasts.
-        norm = 3 * _FLOAT + self.item if as_written else 5 * _FLOAT if cpu else 3 * self.item
+        norm = 3 * _FLOAT + self.item if as_written else 5 * _FLOAT if cpu else (2 if gpu else 3) * self.item
         total = sublayers * stream * (norm + self._mask("residual"))
         total += self._experts(layer, 1) * (self.mesh.get("expert", 1) == 1)  # Pooled tokens are not kept.
-        inside = _INTERMEDIATES[c.activation] if as_written else min(_INTERMEDIATES[c.activation], 2 if cpu else 1)
+        inside = _INTERMEDIATES[c.activation]
+        inside = inside if as_written else min(inside, _UNFUSED[self.platform])
         total += self._hidden(layer) * ((2 + c.gated + inside) * self.item + self._mask("hidden"))
-        if layer.mixer != "full":  # These work mostly in float32.
-            total += self.rows * MIXERS[layer.mixer].activations(c, length) * _FLOAT // self.mesh["tensor"]
+        if layer.mixer != "full":  # These work mostly in float32, of which a GPU fuses about half away.
+            size = self.item if gpu and not as_written else _FLOAT
+            total += self.rows * MIXERS[layer.mixer].activations(c, length) * size // self.mesh["tensor"]
         for keys in _fully_attended(layer):
             total += self._vectors(length, keys, outputs=1 + self.fused)
             if not self.fused:  # The exponentials, and the weights too except on a CPU.

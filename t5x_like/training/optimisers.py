@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from t5x_like.runtime.config import OptimizerConfig, TrainConfig
@@ -12,7 +13,7 @@ from t5x_like.runtime.config import OptimizerConfig, TrainConfig
 def make_optimiser(config: OptimizerConfig) -> optax.GradientTransformation:
     """Its updates are those for a learning rate of 1."""
     if config.name == "adafactor":
-        descent = optax.adafactor()  # Its defaults are T5X's.
+        descent = _adafactor()
     else:
         descent = optax.adam(1.0, config.beta1, config.beta2, config.epsilon)
     return optax.chain(
@@ -20,6 +21,17 @@ def make_optimiser(config: OptimizerConfig) -> optax.GradientTransformation:
         descent,
         optax.add_decayed_weights(-config.weight_decay, lambda params: jax.tree.map_with_path(_decays, params)),
     )
+
+
+def _adafactor() -> optax.GradientTransformation:
+    """Gives the updates and state of `optax.adafactor()`, which are T5X's, in fewer passes over the weights."""
+
+    def by_weight_size(update: jax.Array, weight: Any) -> jax.Array:
+        # Optax takes this mean twice, so that it can be differentiated at zero.
+        return update * jnp.maximum(jnp.sqrt(jnp.mean(weight * weight)), 1e-3)
+
+    scaled = optax.stateless_with_tree_map(by_weight_size)
+    return optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0), scaled, optax.scale(-1))
 
 
 def _decays(path: tuple[Any, ...], weight: jax.Array) -> bool:

@@ -41,12 +41,12 @@ def test_blocks_of_queries_give_the_references_result(case, pattern, no_room):
     assert_close(found, jax.jit(lambda: kernels.attention(query, key, value, *rest, pattern=pattern))(), 1e-5)
 
 
-def test_strided_columns_that_take_turns_give_the_references_result(no_room):
+def test_strided_queries_that_take_turns_give_the_references_result(no_room):
     query, key, value, _, queries, _, bias = arguments(**CASES["grouped"])
-    found = jax.jit(lambda: sparse_attention(query, key, value, queries, Strided(7), bias))()
-    assert_close(
-        found, jax.jit(lambda: kernels.attention(query, key, value, queries, None, bias, None, Strided(7)))(), 1e-5
-    )
+    strided = jax.jit(lambda: sparse_attention(query, key, value, queries, Strided(3), bias))
+    assert "scan" in str(strided.trace().jaxpr)
+    expected = jax.jit(lambda: kernels.attention(query, key, value, queries, None, bias, None, Strided(3)))()
+    assert_close(strided(), expected, 1e-5)
 
 
 def scoring(model, stream, source):

@@ -1,6 +1,7 @@
 """All of the cuDNN path but cuDNN itself: XLA answers the same public call. test_accelerator.py runs the real one."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -41,13 +42,14 @@ def test_a_row_that_the_causal_kernel_would_misread_gives_nan(visibility):
 
 
 @pytest.mark.parametrize("kernel", ["cudnn", "cudnn_causal"])
-def test_jaxs_own_cudnn_wrapper_accepts_the_call_and_gives_the_bias_a_gradient(kernel, monkeypatch):
+def test_jaxs_own_cudnn_wrapper_accepts_the_call_and_its_gradient(kernel, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
     given = arguments(masks.causal(*packed([[57], [30]], 57)), reach=8 if kernel == "cudnn" else None, size=20)
     given = *(x.astype(jnp.bfloat16) for x in given[:4]), *given[4:]
     text = cudnn(kernel).trace(*given).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("CustomSPMDPartitioning") == 2  # Forward and backward.
+    name = "__cudnn$fmhaScaleBiasSoftmax" if kernel == "cudnn" else "__cudnn$fmhaSoftmax"
+    assert re.findall(r"__cudnn\$\w+", text) == [name, f"{name}Backward"]
     if kernel == "cudnn":
         (backward,) = [
             eqn for eqn in equations(jax.make_jaxpr(cudnn())(*given)) if "attention_bwd" in str(eqn.primitive)

@@ -45,3 +45,27 @@ def test_a_gpus_fixed_number_of_tiles_gives_the_same(share, monkeypatch):
     for counts in [(5, 1, 13, 1), (1, 1, 1, 0), (0, 0, 0, 21), (0, 0, 0, 0)]:
         for ours, theirs in zip(*fixed(np.array(counts)), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_cpu_ends_each_group_in_the_smallest_tile_that_holds_its_rest():
+    random, sizes = np.random.default_rng(0), []
+    rows, kernels = random.normal(size=(1024, 3)), random.normal(size=(8, 3, 5))
+    counts = jax.numpy.array([0, 1, 32, 33, 65, 96, 96 + 64, 600])
+
+    def ours(kernels, rows):
+        return grouped(lambda kernel, rows, _: rows @ kernel, 64, kernels, rows, None, counts)
+
+    def counted(kernel, rows, _):
+        jax.debug.callback(lambda: sizes.append(len(rows)))
+        return rows @ kernel
+
+    def with_gradients(function):
+        y, pull = jax.vjp(function, kernels, rows)
+        return y, *pull(np.cos(y))
+
+    theirs = with_gradients(lambda kernels, rows: jax.lax.ragged_dot(rows, kernels, counts))
+    for found, expected in zip(with_gradients(ours), theirs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+    grouped(counted, 64, kernels, rows, None, counts)
+    jax.effects_barrier()
+    assert sizes == [96] * 9 + [32] * 3 + [64] * 2

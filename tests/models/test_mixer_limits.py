@@ -88,13 +88,15 @@ def test_tiles_follow_any_mask_over_any_packing(pattern):
 
 
 @pytest.mark.parametrize("name", MIXER_NAMES)
-def test_long_rows_keep_about_what_the_mixer_states_and_only_full_attention_keeps_all_pairs(name):
+def test_long_rows_keep_about_what_the_mixer_states_and_only_full_attention_keeps_all_pairs(name, monkeypatch):
+    monkeypatch.setattr("t5x_like.kernels.cpu_attention.platform", lambda: "gpu")  # A CPU keeps half the pairs.
     c, length = ModelConfig(width=64, heads=2, global_tokens=4, window=128), 4096
     mixer, x = MIXERS[name](c), jax.ShapeDtypeStruct((1, length, c.width), jnp.float32)
 
     def kept(x):
         params = mixer.init(jax.random.key(0), x[:, :1], one_example(1), None, None)
-        return jax.vjp(lambda params, x: mixer.apply(params, x, one_example(length), None, None), params, x)[1]
+        training = functools.partial(mixer.apply, rngs={"dropout": jax.random.key(0)})
+        return jax.vjp(lambda params, x: training(params, x, one_example(length), None, None), params, x)[1]
 
     floats = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(kept, x))) / 4
     assert 0.6 < mixer.activations(c, length) / floats < 1.2

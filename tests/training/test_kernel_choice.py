@@ -138,7 +138,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(choose, monkeypatch, kernel):
         ),
     ],
 )
-def test_fused_and_reference_paths_give_one_loss_curve(quick, tmp_path, monkeypatch, fields):
+def test_fused_and_reference_paths_give_one_loss_curve(quick, tmp_path, monkeypatch, optimized, fields):
     monkeypatch.setattr("t5x_like.kernels.fused_attention.Target.found", lambda length: checks.Target("cpu", 16))
     monkeypatch.setattr("t5x_like.kernels.chunked_loss._LOGITS", {"cpu": 1})
     shared = quick | fields | {"train.steps": 200, "train.learning_rate": 0.01, "model.relative_max_distance": 17}

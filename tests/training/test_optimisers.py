@@ -65,3 +65,12 @@ def test_cosine_and_linear_warm_up_and_then_follow_optaxs():
     for name, schedule in theirs.items():
         ours = [learning_rate(dataclasses.replace(train, schedule=name), step) for step in range(1, 111)]
         np.testing.assert_allclose(ours, [*np.arange(1, 11) / 5, *schedule(np.arange(100))], rtol=1e-5)
+
+
+def test_adafactors_state_is_laid_out_as_optaxs_and_small_weights_still_move():
+    params = {"kernel": np.ones((128, 130), np.float32), "bias": np.zeros(3, np.float32)}
+    ours, theirs = make_optimiser(OptimizerConfig()), optax.adafactor()
+    assert jax.tree.structure(ours.init(params)[1]) == jax.tree.structure(theirs.init(params))
+    grads = jax.tree.map(np.ones_like, params)
+    found, expected = (jax.jit(one.update)(grads, one.init(params), params)[0] for one in (ours, theirs))
+    jax.tree.map(np.testing.assert_array_equal, found, expected)

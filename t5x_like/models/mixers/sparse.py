@@ -32,13 +32,15 @@ class SparseAttention(Attention):
             if has_context:
                 return attention(*seen, visibility, keys, bias)
         pattern, trains = self.pattern(c), self.has_rng("dropout")
-        drop = dropout(c, "attention") if trains and c.dropout_at("attention") else None
+        drop = dropout(c, "attention") if trains else None
         scattered = c.two_stream or visibility.branch is not None  # Positions are not columns, so no tile is skipped.
         if not scattered and length > pattern.computed(length):
             return sparse_attention(*heads, visibility, pattern, bias, drop)
         named = visibility if scattered else None
         if trains:
-            return training_attention()(*heads, visibility, named, bias, drop, pattern)
+            return training_attention()(
+                *heads, visibility, named, bias, drop if c.dropout_at("attention") else None, pattern
+            )
         return attention_in_blocks(*heads, visibility, named, bias, pattern)
 
     @classmethod
