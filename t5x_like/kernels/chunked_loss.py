@@ -48,17 +48,16 @@ def _sums_and_gradients(
     dtype, vocabulary = output.hidden.dtype, output.kernel.shape[1]
     kernel = nn.with_logical_constraint(output.kernel.astype(dtype), (None, "vocab"))
 
+    plain_cpu = platform() == "cpu" and split("vocab", vocabulary)[1] == 1 and dtype == jnp.float32
+    gradients = _cpu_gradients if plain_cpu and not smoothing else functools.partial(_gradients, smoothing)
+
     def chunk(index: Any) -> tuple[Any, jax.Array]:
-        hidden, label, weight = output.hidden[:, index], labels[:, index], weights[:, index]
-        logits = Projection(hidden, kernel, output.bias).logits()
-        losses, log_z = cross_entropy(logits, label, smoothing)
+        weight = weights[:, index]
+        part = Projection(output.hidden[:, index], kernel, output.bias)
+        losses, log_z, (for_hidden, for_kernel, for_bias) = gradients(z_loss, part, labels[:, index], weight)
         z_part = z_loss * (log_z**2 * weight).sum(axis=1)
-        target = (label[..., None] == jnp.arange(vocabulary)) * (1 - smoothing) + smoothing / vocabulary
-        slope = (jnp.exp(logits - log_z[..., None]) * (1 + 2 * z_loss * log_z[..., None]) - target) * weight[..., None]
-        for_bias = None if output.bias is None else slope.sum(axis=1)
-        for_kernel = jnp.einsum("snw,snv->swv", hidden, slope.astype(dtype), preferred_element_type=jnp.float32)
         for_kernel = nn.with_logical_constraint(for_kernel, ("batch", None, "vocab"))
-        return ((losses * weight).sum(axis=1) + z_part, z_part, for_kernel, for_bias), slope.astype(dtype) @ kernel.T
+        return ((losses * weight).sum(axis=1) + z_part, z_part, for_kernel, for_bias), for_hidden
 
     def add(index: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         sums, for_hidden = chunk(index)
@@ -73,6 +72,39 @@ def _sums_and_gradients(
         sums, for_hidden = jax.lax.fori_loop(0, count, add, zeros)
     total, z_part, for_kernel, for_bias = jax.tree.map(lambda x: x.sum(axis=0), sums)
     return (total, z_part), Projection(for_hidden.reshape(output.hidden.shape), for_kernel, for_bias)
+
+
+def _gradients(
+    smoothing: float, z_loss: float, part: Projection, labels: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array, Projection]:
+    """Gives one chunk's losses, its log Z, and the gradients of its weighted sum."""
+    logits, vocabulary, dtype = part.logits(), part.kernel.shape[1], part.hidden.dtype
+    losses, log_z = cross_entropy(logits, labels, smoothing)
+    target = (labels[..., None] == jnp.arange(vocabulary)) * (1 - smoothing) + smoothing / vocabulary
+    slope = (jnp.exp(logits - log_z[..., None]) * (1 + 2 * z_loss * log_z[..., None]) - target) * weights[..., None]
+    for_bias = None if part.bias is None else slope.sum(axis=1)
+    for_kernel = jnp.einsum("snw,snv->swv", part.hidden, slope.astype(dtype), preferred_element_type=jnp.float32)
+    return losses, log_z, Projection(slope.astype(dtype) @ part.kernel.T, for_kernel, for_bias)
+
+
+def _cpu_gradients(
+    z_loss: float, part: Projection, labels: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array, Projection]:
+    """As `_gradients` with no smoothing. It takes each exponential once, and scales the small side of each product."""
+    logits = part.logits()
+    top = logits.max(axis=-1)
+    label_logits = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="fill", fill_value=0)[..., 0]
+    exponentials = jax.lax.optimization_barrier(jnp.exp(logits - top[..., None]))
+    total = exponentials.sum(axis=-1)
+    log_z = top + jnp.log(total)
+    factor = (1 + 2 * z_loss * log_z) / total
+    at_labels = jax.vmap(jax.vmap(lambda row, label, amount: row.at[label].add(amount, mode="drop")))
+    # The logits' gradient is the product of these two.
+    slope, scale = at_labels(exponentials, labels, -1 / factor), (factor * weights)[..., None]
+    # The barrier keeps the transpose out of the product, which would then go to a slower library.
+    for_kernel = jax.lax.optimization_barrier((part.hidden * scale).mT) @ slope
+    for_bias = None if part.bias is None else (scale.mT @ slope)[:, 0]
+    return log_z - label_logits, log_z, Projection(slope @ part.kernel.T * scale, for_kernel, for_bias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

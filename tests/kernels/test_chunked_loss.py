@@ -15,19 +15,22 @@ OUTPUT = Projection(*(jnp.asarray(RANDOM.normal(size=shape)) for shape in [(4, 5
 LABELS, WEIGHTS = RANDOM.integers(50, size=(4, 57)), (RANDOM.random((4, 57)) * (RANDOM.random((4, 57)) < 0.2))
 
 
-def with_gradients(loss, **options):
+def with_gradients(loss, smoothing=0.0, **options):
     def scaled(output, weights):
-        total, z_part = loss(output, LABELS, weights, 0.1, 0.01, **options)
+        total, z_part = loss(output, LABELS, weights, smoothing, 0.01, **options)
         return total / 7, z_part
 
     return jax.jit(jax.value_and_grad(scaled, has_aux=True))
 
 
-@pytest.mark.parametrize(("mesh", "size"), [("data=1", 16), ("data=1", 1000), ("data=2,fsdp=2,tensor=2", 8)])
-def test_sums_and_gradients_equal_the_references(mesh, size):
-    expected = with_gradients(whole_loss)(OUTPUT, WEIGHTS)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(
+    ("mesh", "size"), [("data=1", 16), ("data=1", 1000), ("data=2,fsdp=2", 8), ("data=2,fsdp=2,tensor=2", 8)]
+)
+def test_sums_and_gradients_equal_the_references(mesh, size, smoothing):
+    expected = with_gradients(whole_loss, smoothing)(OUTPUT, WEIGHTS)
     with use_mesh(make_mesh(mesh)):
-        found = with_gradients(chunked_loss, size=size)(OUTPUT, WEIGHTS)
+        found = with_gradients(chunked_loss, smoothing, size=size)(OUTPUT, WEIGHTS)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), found, expected)
 
 
