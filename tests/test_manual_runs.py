@@ -40,6 +40,11 @@ BUCKET, INSTALLS, TIMING = "It needs a bucket.", "It installs packages.", "It is
 # By page, and then by words that the example contains.
 NOT_RUN = {
     "README.md": {"make demo": INSTALLS, "make test": "It installs packages and runs the tests."},
+    "accelerators.md": {
+        "pip install": INSTALLS,
+        "--kind h100": "It needs the GPU compiler. test_gpu_compiler.py runs it.",
+        "benchmarks/gpu.py": "It needs a GPU.",
+    },
     "data.md": {"gs://my-bucket/store": BUCKET},
     "evaluation.md": {"pytest -s": "It is a test itself."},
     "finetuning.md": dict.fromkeys(
