@@ -32,6 +32,7 @@ lint: install
 
 # To move to newer versions, remove constraints.txt first. The GPU extras hold JAX to the version that they can use.
 lock:
+	test -x $(BIN)/uv || ($(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv)
 	$(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate --no-header \
 		--extra dev --extra oracles --extra wandb --extra cuda --extra cuda12 --extra gpu-compiler \
 		--output-file constraints.txt

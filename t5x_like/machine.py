@@ -33,8 +33,14 @@ def available_memory() -> int:
         for level in (Path(group), *Path(group).parents):
             file = _GROUPS / controllers / level.relative_to("/") / name
             if file.is_file() and (limit := file.read_text().strip()).isdecimal():
-                limits.append(int(limit))
+                limits.append(int(limit) - _held(file.with_name("memory.stat")))
     return min([psutil.virtual_memory().available, *limits])
+
+
+def _held(statistics: Path) -> int:
+    """Gives the bytes that a control group's processes hold already, less the file cache, which gives way."""
+    found = dict(map(str.split, statistics.read_text().splitlines())) if statistics.is_file() else {}
+    return int(found.get("anon") or found.get("total_rss") or 0)
 
 
 def thread_limits(cores: int, xla: bool = True) -> dict[str, str]:

@@ -13,11 +13,11 @@ import resource, sys
 {setup}
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    b"x" * 2**26
+    b"x" * int(sys.argv[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 faults()
 print(faults())
-""".replace('b"x" * 2**26', 'b"x" * int(sys.argv[1])')
+"""
 COMMAND = """
 from t5x_like.cli import doctor, main
 doctor.run, sys.argv[1:] = lambda _: 0, ["doctor"]
@@ -56,6 +56,8 @@ def test_a_jobs_limit_on_memory_counts_at_any_level(listing, file, tmp_path, mon
     monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(machine, "_GROUPS", tmp_path)
     assert machine.available_memory() == 1000
+    (tmp_path / file).with_name("memory.stat").write_text(f"file 500\n{'anon' if 'max' in file else 'total_rss'} 300\n")
+    assert machine.available_memory() == 700
 
 
 def test_workers_share_out_the_cores_within_a_quota(monkeypatch):

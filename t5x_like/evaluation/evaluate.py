@@ -198,11 +198,14 @@ def _complete(model: Model, empty: Result, tasks: dict[str, Task], shelf: _Shelf
             advance(0, member)
             earlier = (stored, shelf.read(f"{unfinished}/{number}", empty.weights))
             kept = [found for result in earlier if result for found in result.sets.values()]
-            same = [found for found in kept if found.fingerprint == task.fingerprint]
+            unchanged = [found for found in kept if found.fingerprint == task.fingerprint]
+            same = [found for found in unchanged if found.dtype in ("", model.dtype)]
             if all(hosts.gather(bool(same))):  # Hosts with disks of their own may not all see it.
                 sets[member] = same[0]
             else:
-                if stored and member in stored.sets and not same:
+                if unchanged and not same:
+                    log.warning(f"{member} was scored in {unchanged[0].dtype}, and is scored again in {model.dtype}.")
+                elif stored and member in stored.sets and not same:
                     log.warning(f"The rows or prompts of {member} have changed, so its stored result will be replaced.")
                 sets[member] = measuring.measure(model, task, empty.settings)
                 if number < len(tasks):

@@ -86,7 +86,8 @@ def _over_tiles(body: Callable[..., Any], carry: Any, size: int, share: float, r
     if platform() != "gpu":
         return loop(carry, 0, needed)
     # A GPU would wait for its host at each turn of a loop whose count is data, so there the count is the worst case.
-    most, usual = ((n + len(counts) * (size - 1)) // size for n in (total, math.ceil(_UNEVEN * share * total)))
+    likely = math.ceil(_UNEVEN * share * total)
+    most, usual = ((n + min(len(counts), n) * (size - 1)) // size for n in (total, likely))
     carry = loop(carry, 0, min(usual, most))
     if usual >= most:
         return carry

@@ -12,10 +12,12 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from t5x_like import machine, progress
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from t5x_like.study.sweep import Outcome
 
 _PRELOADED = ["t5x_like.study.sweep", "tensorboardX"]
+SWEEP_BAR = "Sweep"
 _DEEPEST_BAR = 1  # The sweep's own bar, and below it one for each worker.
 
 
@@ -39,8 +42,8 @@ class Pool:
 
     def run(self, workers: int) -> int:
         """Waits for the workers, and returns how many runs they trained. What a dead one left, the others do."""
-        start_server()
-        context, children = multiprocessing.get_context("forkserver"), dict[Connection, BaseProcess]()
+        context: Any = multiprocessing.get_context("forkserver" if start_server() else "spawn")
+        children: dict[Connection, BaseProcess] = {}
         started: list[BaseProcess] = []
         with relay_signals(started) as stopping, contextlib.closing(_Reports()) as reports:
             try:
@@ -48,7 +51,8 @@ class Pool:
                     reader, writer = context.Pipe(duplex=False)
                     arguments = self.work, number, workers, writer, log.getEffectiveLevel()
                     children[reader] = context.Process(target=_work, args=arguments)
-                    children[reader].start()
+                    with _starting_a_process():
+                        children[reader].start()
                     writer.close()
                     started.append(children[reader])
                     if stopping.is_set():
@@ -64,16 +68,34 @@ class Pool:
         return reports.trained
 
 
-def start_server() -> None:
-    """Starts the process that workers are forked from. It returns at once, so its imports can overlap the caller's."""
+def start_server() -> bool:
+    """Starts the process that workers are forked from. It returns at once, so its imports can overlap the caller's.
+
+    It says whether there is such a server. There is none if TMPDIR is too long a path for its socket, and each worker
+    then does the imports for itself.
+    """
     multiprocessing.set_forkserver_preload(_PRELOADED)
-    multiprocessing.resource_tracker.ensure_running()  # It would undo the mask below.
-    # A terminal sends Ctrl-C to every process. Workers must hear of it only once, from their parent.
-    usual = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    with _starting_a_process():
+        multiprocessing.resource_tracker.ensure_running()  # It undoes the mask of signals.
     try:
-        multiprocessing.forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+        with _starting_a_process():
+            multiprocessing.forkserver.ensure_running()
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _starting_a_process() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        # A terminal sends Ctrl-C to every process. Workers must hear of it only once, from their parent.
+        usual = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, usual)
+        # It starts as `python -c`, which would import a user's random.py from the current folder.
+        if Path.cwd() not in map(Path.resolve, map(Path, sys.path)) and "PYTHONSAFEPATH" not in os.environ:
+            os.environ["PYTHONSAFEPATH"] = "1"
+            undo.callback(os.environ.pop, "PYTHONSAFEPATH")
+        yield
 
 
 class _Reports:
@@ -110,7 +132,7 @@ class _Reports:
         if bar is None:
             keys.remove(key)
             progress.display.show((worker, key), None)
-        elif depth == 0:  # Every worker counts all of the sweep's units, whenever it finishes one.
+        elif bar.description == SWEEP_BAR:  # Every worker counts all of the sweep's units, whenever it finishes one.
             self._units_done = max(self._units_done, bar.done)
             progress.display.show(self, bar._replace(done=self._units_done))
         elif depth <= _DEEPEST_BAR:
@@ -156,12 +178,19 @@ def _work(work: Callable[[], "Outcome"], number: int, workers: int, pipe: Connec
     log.handlers, log.propagate = [parent], False
     log.setLevel(level)
     try:
+        signal.signal(signal.SIGTERM, _interrupt_once)
         parent.send("trained", work().trained)
     except KeyboardInterrupt:  # Its run is saved.
         raise SystemExit(130) from None
     except (UserError, OSError) as error:
         log.warning(str(error))
         raise SystemExit(2) from None
+
+
+def _interrupt_once(*_: object) -> None:
+    """Outside the training loop, which saves first, a stop unwinds the stack, so that the worker's locks are freed."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _stop_with_parent() -> None:

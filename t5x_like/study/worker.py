@@ -16,6 +16,7 @@ from t5x_like.progress import Advance, log, progress
 from t5x_like.records import write_atomically
 from t5x_like.runtime import hosts
 from t5x_like.study import claims
+from t5x_like.study.pool import SWEEP_BAR
 from t5x_like.study.sweep_folder import error_file, failure_of
 from t5x_like.study.units import Evaluation, Unit
 from t5x_like.training.loop import Diverged
@@ -34,7 +35,7 @@ class Worker:
         """Returns when every unit is over, so a unit whose worker is killed always finds another."""
         if hosts.is_leader():
             self._shown = len(self._units) - len(self.left())
-        with progress("Sweep", len(self._units), self._shown) as advance:
+        with progress(SWEEP_BAR, len(self._units), self._shown) as advance:
             while True:
                 with contextlib.ExitStack() as held:
                     if (number := hosts.on_leader(lambda: self._next(held, advance))) is None:

@@ -54,7 +54,7 @@ def with_kernels(model: Transformer, row: RowShape, device: Any = None, plain_ca
 def candidates(c: ModelConfig, device: Any, plain_causal: bool) -> list[str]:
     """Lists the kernels to try, best first."""
     if c.attention.startswith("cudnn"):
-        return [c.attention]
+        return [c.attention, "fused"] if device.platform == "gpu" else [c.attention]
     if device.platform != "gpu":
         return ["fused"]
     if c.attention == "fused":

@@ -257,6 +257,10 @@ def test_an_interrupted_suite_resumes_and_only_changed_sets_are_scored_again(mod
     assert [path.name for path in (tmp_path / "out/evaluation").iterdir()] == ["eai.json"]
     write_sets(data, openbookqa=[ROWS["openbookqa"]])
     assert (run()["eai"]["examples"], measured[3:]) == (3, ["test"])
+    monkeypatch.setattr(type(model), "dtype", "bfloat16")  # As when another device scores the same run.
+    run()
+    assert measured[4:] == ["test", "validation"]
+    assert {found.dtype for found in read_results(RunFolder(tmp_path / "out"))[0].sets.values()} == {"bfloat16"}
 
 
 def test_another_models_results_are_neither_reused_nor_replaced(model, quiz, tmp_path):

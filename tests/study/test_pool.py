@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -73,6 +74,8 @@ def test_one_display_has_the_sweeps_bar_and_one_for_each_worker(monkeypatch):
         reports.receive(worker)
         return [(task.description, task.completed) for task in display._rich.tasks]
 
+    assert send(first, 0, "Tokenising", 5000, 5000) == [("Tokenising", 5000)]
+    send(first, 0)
     send(first, 0, "Sweep", 9, 4)
     send(second, 0, "Sweep", 9, 2)
     send(first, 1, "Training a", 100, 30)
@@ -98,13 +101,24 @@ def get_grid():
 @pytest.fixture
 def start(quick, tmp_path):
     (tmp_path / "grid.py").write_text(GRID)
+    (tmp_path / "random.py").write_text("raise SystemExit('A script in the current folder was imported.')")
     started = []
 
-    def start(*flags, steps=6):
+    def start(*flags, steps=6, **variables):
         fields = [f"--config.{name}={value}" for name, value in (quick | {"train.steps": steps}).items()]
-        words = [sys.executable, "-m", "t5x_like", "sweep", "grid.py", "--out=study", "--json", *fields, *flags]
+        words = [
+            Path(sys.executable).with_name("t5x-like"),
+            "sweep",
+            "grid.py",
+            "--out=study",
+            "--json",
+            *fields,
+            *flags,
+        ]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(words, cwd=tmp_path, start_new_session=True, **pipes))
+        started.append(
+            subprocess.Popen(words, cwd=tmp_path, env=os.environ | variables, start_new_session=True, **pipes)
+        )
         return started[-1]
 
     yield start
@@ -148,6 +162,14 @@ def test_no_worker_outlives_the_command_and_each_saves_its_run(start, tmp_path, 
     assert "Traceback" not in err
     assert (len(workers), psutil.wait_procs(workers, timeout=30)[1]) == (2, [])
     assert [run.step > 0 for run in status(tmp_path / "study").runs if run.state == "stopped"] == [True, True]
+
+
+@pytest.mark.slow
+def test_workers_start_where_the_temporary_folder_is_too_long_a_path_for_a_socket(start, tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    out, err = (command := start("--workers=2", TMPDIR=str(folder))).communicate(timeout=600)
+    assert (command.returncode, json.loads(out)["trained"]) == (0, 3), err
+    assert "A worker" not in err
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def on_gpu(monkeypatch):
         ({"triton": False, "attention": "fused"}, "cudnn", "JAX 0.12"),
         ({"triton": False, "dtype": "float32"}, "reference", "JAX 0.12"),
         ({"broken": ["fused", "cudnn"]}, "reference", "cudnn broke"),
-        ({"attention": "cudnn_causal", "positions": "rope"}, "reference", "a causal decoder on plain text"),
+        ({"attention": "cudnn_causal", "positions": "rope"}, "fused", "a causal decoder on plain text"),
     ],
 )
 def test_a_gpu_takes_the_best_kernel_that_serves_and_says_what_did_not(on_gpu, case, kernel, said):

@@ -1,5 +1,7 @@
 import dataclasses
+from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from t5x_like.kernels.loss import Projection
 from t5x_like.models.config import ModelConfig
 from t5x_like.models.cost import count_parameters, training_flops
 from t5x_like.models.heads import token_terms
-from t5x_like.models.transformer import Transformer, abstract_params
+from t5x_like.models.transformer import Transformer, abstract_params, init_params
 from t5x_like.runtime.mesh import make_mesh, use_mesh
 from t5x_like.training.job import Job
 from t5x_like.training.step import Learner, heldout_terms
@@ -114,3 +116,35 @@ def test_parameters_counted_from_one_layer_are_those_of_the_whole_model(architec
     model = Transformer(config, architecture)
     sizes = [leaf.size for leaf in jax.tree.leaves(abstract_params(model))]
     assert count_parameters(model) == (sum(sizes), sum(sizes) - 2 * 50 * 64)
+
+
+@pytest.mark.parametrize(
+    ("platform", "mesh", "flags", "asked"),
+    [
+        ("gpu", "fsdp=2", "", True),
+        ("gpu", "data=1", "", False),
+        ("cpu", "fsdp=2", "", False),
+        ("gpu", "fsdp=2", "--xla_gpu_enable_latency_hiding_scheduler=false", False),
+    ],
+)
+def test_several_gpus_ask_for_latency_hiding_unless_the_user_has_chosen(platform, mesh, flags, asked, monkeypatch):
+    learner = Learner(None, make_mesh(mesh), None)
+    monkeypatch.setattr("t5x_like.training.step.platform_of", lambda _: platform)
+    monkeypatch.setattr(Learner, "step", step := mock.Mock())
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    learner.compile(None, None, 0.0, 0, 1)
+    step.lower().compile.assert_called_once_with({"xla_gpu_enable_latency_hiding_scheduler": True} if asked else None)
+
+
+@pytest.mark.parametrize(("mixer", "residual"), [("mamba,full", "float32"), ("full", "bfloat16")])
+def test_mamba_keeps_the_residual_stream_in_float32(mixer, residual):
+    model, seen = Transformer(ModelConfig(layers=2, vocab_size=16, mixer=mixer, dtype="bfloat16"), "causal_decoder"), []
+
+    def note_norms_input(call, arguments, keywords, context):
+        if isinstance(context.module, nn.RMSNorm):
+            seen.append(arguments[0].dtype.name)
+        return call(*arguments, **keywords)
+
+    with nn.intercept_methods(note_norms_input):
+        jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
+    assert set(seen) == {residual}
