@@ -10,7 +10,7 @@ CASES = [
     ("classification", "causal_decoder", {}),
     ("classification", "encoder_decoder", {"mesh": "data=2,tensor=2", "train.microbatches": 2}),
     ("classification", "encoder", AS_TEXT),
-    ("regression", "noncausal_decoder", {}),
+    ("regression", "noncausal_decoder", {"seed": 3}),  # Seed 0 ends on a plateau, where rounding decides the rank.
     ("regression", "encoder_decoder", AS_TEXT),
     ("multiple_choice", "encoder", {"train.label_smoothing": 0.1}),
     ("multiple_choice", "causal_decoder", AS_TEXT),

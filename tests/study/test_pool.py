@@ -91,7 +91,9 @@ GRID = """
 from t5x_like import Grid
 from t5x_like.objectives import contract, register
 
-register("mine")(contract._REGISTER["lm"])
+@register("mine")
+class Mine(contract._REGISTER["lm"]):
+    pass
 
 def get_grid():
     return Grid({"objective": ["mine"]}, seeds=range(3))
