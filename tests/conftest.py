@@ -16,6 +16,8 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts at a flag that it no longer knows.
         os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and NumPy's and PyTorch's idle threads spin.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 

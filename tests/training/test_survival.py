@@ -72,7 +72,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_resumes(unmeasured, u
     (ended,) = processes.run(line, **mishap("full", 6))
     assert ended.status == 2
     assert re.fullmatch(
-        r"warning: .*validation.*\nerror: Cannot save step 8 .* step 4 is kept\. Make room.*\n", ended.err
+        r"warning: .*validation.*\nUsing .*\nerror: Cannot save step 8 .* step 4 is kept\. Make room.*\n", ended.err
     ), ended.err
     assert [path.name for path in run.checkpoints.iterdir()] == ["4"]
     assert processes.run(line)[0].status == 0
