@@ -16,8 +16,9 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not oracle and not slow"
 
+# In the files' own order, since xdist would leave those with one long test to the end, and one core idle.
 test-slow: .venv/.oracles .venv/gpu-compiler
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "oracle or slow" --durations=10
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "oracle or slow" --durations=10
 
 # On a GPU or TPU, after `.venv/bin/pip install '.[cuda]'` or '.[tpu]'.
 test-accelerator: install
