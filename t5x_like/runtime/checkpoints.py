@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -170,8 +171,10 @@ class Writer:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError.
             if hosts.is_leader():  # Only the leader can be sure that it will not yet commit this save.
-                with contextlib.suppress(OSError):
-                    _clear_leftovers(self._run)
+                for pause in (0, 1, 1):  # Orbax's other threads may still be writing, and make the folder again.
+                    time.sleep(pause)
+                    with contextlib.suppress(OSError):
+                        _clear_leftovers(self._run)
             full = re.search("No space left on device|Disk quota exceeded|File too large", str(error))
             raise UserError(
                 f"Cannot save step {step:,} in {self._run.checkpoints}: {full[0] if full else _first_line(error)}. "
