@@ -105,6 +105,7 @@ def test_the_report_gives_the_planted_laws_their_crossing_and_a_budget_of_ones_o
     rows = {(row["cell"], row["quantity"], row["flops"]): row for row in read_csv(tmp_path / "laws.csv")}
     for cell, law in {GPT: SMALL, PLM: STEEP}.items():
         assert float(rows[cell, "beta", ""]["value"]) == pytest.approx(law["beta"], abs=0.05)
+        assert float(rows[cell, "gamma", ""]["low"]) < float(rows[cell, "gamma", ""]["high"]) == 1
         best = rows[cell, "best_parameters", "3e+16"]
         assert float(best["value"]) == pytest.approx(best_size(law, 3e16)[0], rel=0.2)
         assert best["caution"] == "extrapolated"

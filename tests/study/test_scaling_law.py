@@ -13,10 +13,17 @@ D = C / 6 / N
 SMALL = {"E": 1.1, "A": 60, "B": 3000, "alpha": 0.4, "beta": 0.55}
 STEEP = SMALL | {"E": 0.9, "A": 79, "B": 3950}  # Behind at first, and ahead in the end.
 CHINCHILLA = {"E": 1.69, "A": 406.4, "B": 410.7, "alpha": 0.34, "beta": 0.28}
+COUPLED = {"E": 1.0, "A": 40, "B": 200, "alpha": 0.3, "beta": 0.35, "gamma": 0.5}
 
 
 def loss(law, parameters, tokens):
-    return law["E"] + law["A"] / parameters ** law["alpha"] + law["B"] / tokens ** law["beta"]
+    terms = [law["A"] / parameters ** law["alpha"], law["B"] / tokens ** law["beta"]]
+    return law["E"] + np.linalg.norm(terms, 1 / law.get("gamma", 1), axis=0)
+
+
+def kaplan(parameters, tokens):
+    """Equation 1.5 of Kaplan et al. (2020), with scales that suit these runs."""
+    return ((3e9 / parameters) ** 0.8 + 4e10 / tokens) ** 0.1
 
 
 def best_size(law, flops, per_token=lambda size: 6 * size):
@@ -40,7 +47,38 @@ def test_known_constants_are_recovered(law, scale):
     found = fit_scaling_law(scale * N, scale * D, loss(law, scale * N, scale * D), resamples=40)
     assert {name: interval.value for name, interval in found.constants.items()} == pytest.approx(law, rel=1e-4)
     assert found.size_exponent.value == pytest.approx(law["beta"] / (law["alpha"] + law["beta"]), rel=1e-4)
-    assert found.unidentified == []
+    assert found.unidentified == [] and found.gamma.value == 1
+
+
+def test_a_coupled_law_and_its_best_size_are_recovered():
+    found = fit_scaling_law(N, D, loss(COUPLED, N, D), resamples=40)
+    constants = found.constants | {"gamma": found.gamma}
+    assert {name: interval.value for name, interval in constants.items()} == pytest.approx(COUPLED, rel=1e-4)
+    best = found.optimum(1e16)
+    assert (best.parameters.value, best.loss.value) == pytest.approx(best_size(COUPLED, 1e16), rel=1e-4)
+
+
+def test_a_larger_run_is_predicted_when_size_and_tokens_interact():
+    rng, truth, hits = np.random.default_rng(0), kaplan(2.6e6, 3e7), 0
+    for _ in range(8):
+        losses = kaplan(N, D) * np.exp(0.001 * rng.normal(size=len(N)))
+        predicted = fit_scaling_law(N, D, losses, resamples=60).predict(2.6e6, 3e7)
+        assert predicted.value == pytest.approx(truth, rel=0.01) and predicted.high < 1.025 * predicted.low
+        hits += within(predicted, truth)
+    assert hits >= 7
+
+
+def test_the_additive_law_can_be_asked_for_and_then_misses_an_interaction():
+    law = fit_scaling_law(N, D, kaplan(N, D), resamples=100, additive=True)
+    assert law.gamma == (1, 1, 1)
+    assert law.predict(2.6e6, 3e7).low > kaplan(2.6e6, 3e7)
+
+
+def test_additive_runs_mostly_keep_the_additive_estimate_while_the_intervals_allow_for_another():
+    rng = np.random.default_rng(0)
+    gammas = [noisy_fit(rng, resamples=40).gamma for _ in range(12)]
+    assert sum(gamma.value == 1 for gamma in gammas) >= 8
+    assert all(gamma.low < 0.99 for gamma in gammas)
 
 
 def test_the_fit_is_as_good_as_scipys_on_the_papers_objective():
@@ -75,13 +113,13 @@ def test_the_optimum_is_the_lowest_loss_that_the_budget_buys(per_token):
         assert best.extrapolated is extrapolated
 
 
-def coverage(noise, trials):
+def coverage(noise, trials, truth=SMALL):
     rng, hits = np.random.default_rng(1), []
-    size, lowest = best_size(SMALL, 1e15)
+    size, lowest = best_size(truth, 1e15)
     for _ in range(trials):
-        law = noisy_fit(rng, noise=noise)
-        best, unseen = law.optimum(1e15), loss(SMALL, 2.6e6, 3e7) * np.exp(noise * rng.normal())
-        pairs = [(law.constants[name], SMALL[name]) for name in ("E", "alpha", "beta")]
+        law = noisy_fit(rng, truth, noise)
+        best, unseen = law.optimum(1e15), loss(truth, 2.6e6, 3e7) * np.exp(noise * rng.normal())
+        pairs = [(law.constants[name], truth[name]) for name in ("E", "alpha", "beta")]
         pairs += [(best.parameters, size), (best.loss, lowest), (law.predict(2.6e6, 3e7), unseen)]
         hits.append([within(*pair) for pair in pairs])
     return np.mean(hits, axis=0)
@@ -92,9 +130,9 @@ def test_intervals_cover_the_truth():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0.0005, 0.003, 0.01])
-def test_intervals_cover_at_about_their_rate(noise):
-    found = coverage(noise, 200)
+@pytest.mark.parametrize(("truth", "noise"), [(SMALL, 0.0005), (SMALL, 0.003), (SMALL, 0.01), (COUPLED, 0.003)])
+def test_intervals_cover_at_about_their_rate(truth, noise):
+    found = coverage(noise, 200, truth)
     print(found)
     assert found.min() >= 0.9
     assert found.mean() < 0.99

@@ -12,10 +12,11 @@ from t5x_like.errors import UserError
 from t5x_like.study.analysis import scaling_fit
 
 CONFIDENCE = 0.95
-LEAST_RUNS = 8  # Five constants, and three runs to judge the noise by.
-_CONSTANTS = 5
+LEAST_RUNS = 8  # Six constants, and two runs to judge the noise by.
 RATIO_REACH = 10  # The best size is sought this many times beyond the runs' tokens a parameter, either way.
 _LOOSE = 3  # A constant whose interval spans more than this ratio is not identified.
+_EVIDENCE = 2.7  # Twice the log likelihood ratio. Runs that are in truth additive exceed it about one time in six.
+_ROUNDING = 1e-15  # A cost below this is that of an exact fit.
 
 
 class Interval(NamedTuple):
@@ -54,7 +55,10 @@ class Crossing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScalingLaw:
-    """loss = E + A / parameters^alpha + B / tokens^beta. Every interval is a 95% one."""
+    """loss = E + ((A / parameters^alpha)^(1 / gamma) + (B / tokens^beta)^(1 / gamma))^gamma, with 95% intervals.
+
+    With a gamma of 1 it is the additive law, E + A / parameters^alpha + B / tokens^beta.
+    """
 
     fits: np.ndarray  # [1 + resamples, constant], as `scaling_fit` has them. The first is of the runs themselves.
     noise: np.ndarray  # [1 + resamples]: how far one more run would lie from each, in log loss.
@@ -62,15 +66,20 @@ class ScalingLaw:
 
     @property
     def constants(self) -> dict[str, Interval]:
-        floor, log_a, log_b, alpha, beta = self.fits.T
+        floor, log_a, log_b, alpha, beta = self.fits.T[:5]
         size, tokens = self._center
         found = {"E": floor, "A": np.exp(log_a + alpha * size), "B": np.exp(log_b + beta * tokens)}
         return {name: _interval(values) for name, values in (found | {"alpha": alpha, "beta": beta}).items()}
 
     @property
+    def gamma(self) -> Interval:
+        """Below 1, more tokens are worth more to a larger model. At 1, they are worth the same to every size."""
+        return _interval(scaling_fit.with_gamma(self.fits)[:, 5])
+
+    @property
     def size_exponent(self) -> Interval:
         """The best size grows as the budget to this power."""
-        alpha, beta = self.fits[:, 3:].T
+        alpha, beta = self.fits[:, 3:5].T
         return _interval(beta / (alpha + self._token_cost[0] * beta))
 
     @property
@@ -111,11 +120,11 @@ class ScalingLaw:
 
     def frontier(self, flops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The best parameters, their tokens and their loss, each [1 + resamples, budget]."""
-        _, log_a, log_b, alpha, beta = self.fits.T[..., None]
+        _, log_a, log_b, alpha, beta, gamma = scaling_fit.with_gamma(self.fits).T[..., None]
         power, center = self._token_cost[0], np.exp(self._center)
         tokens = np.log(self.tokens_for(flops, center[0]) / center[1])
         # Where the two terms' slopes cancel along the budget.
-        size = (np.log(alpha / (power * beta)) + log_a - log_b + beta * tokens) / (alpha + power * beta)
+        size = (gamma * np.log(alpha / (power * beta)) + log_a - log_b + beta * tokens) / (alpha + power * beta)
         parameters = (center[0] * np.exp(size.clip(-200, 200))).clip(*self._size_limits(flops))
         counts = self.tokens_for(flops, parameters)
         return parameters, counts, self.losses(parameters, counts)
@@ -163,10 +172,17 @@ class ScalingLaw:
 
 
 def fit_scaling_law(
-    parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, flops: ArrayLike | None = None, resamples: int = 1000
+    parameters: ArrayLike,
+    tokens: ArrayLike,
+    losses: ArrayLike,
+    flops: ArrayLike | None = None,
+    resamples: int = 1000,
+    additive: bool = False,
 ) -> ScalingLaw:
-    """Fits the scaling law of Hoffmann et al. 2022 to runs. By default `flops` is 6 x parameters x tokens.
+    """Fits a scaling law to runs. By default `flops` is 6 x parameters x tokens.
 
+    The estimate is the additive law of Hoffmann et al. 2022, unless the runs show that size and tokens interact. The
+    intervals allow for an interaction either way. `additive` assumes that there is none, as that paper does.
     Runs of one size and length, such as seeds, are averaged first: they share their distance from the law.
     """
     given = {"parameters": parameters, "tokens": tokens, "flops": tokens if flops is None else flops, "losses": losses}
@@ -182,18 +198,30 @@ def fit_scaling_law(
     _check_design(runs)
 
     sizes, counts = (np.log(runs[:, :2]) - np.log(runs[:, :2]).mean(axis=0)).T
-    best = scaling_fit.best_fit(sizes, counts, runs[:, 3])
+    plain = scaling_fit.best_fit(sizes, counts, runs[:, 3])
+    best = plain if additive else scaling_fit.best_coupled_fit(sizes, counts, runs[:, 3], plain)
     fitted = scaling_fit.predict(best[None], sizes, counts)
-    noise = _resampled(np.log(runs[:, 3] / fitted[0]), resamples)
+    noise = _resampled(np.log(runs[:, 3] / fitted[0]), len(best), resamples)
     others = scaling_fit.descend(np.tile(best, (resamples, 1)), sizes, counts, fitted * np.exp(noise[:, 1:]))
-    return ScalingLaw(np.vstack([best, others]), np.append(0, noise[:, 0]), runs)
+    # A gamma that the runs do not call for only adds noise to the estimate. The resamples keep it either way.
+    estimate = best if _fits_better(best, plain, sizes, counts, runs[:, 3]) else plain
+    fits = np.vstack([scaling_fit.with_gamma(rows) for rows in (estimate[None], others)])
+    return ScalingLaw(fits, np.append(0, noise[:, 0]), runs)
 
 
-def _resampled(residuals: np.ndarray, resamples: int) -> np.ndarray:
+def _fits_better(
+    coupled: np.ndarray, plain: np.ndarray, sizes: np.ndarray, tokens: np.ndarray, losses: np.ndarray
+) -> bool:
+    """Tests the likelihood ratio for Laplace errors, whose cost is nearly Huber's with so small a delta."""
+    after, before = (scaling_fit.cost(fit[None], sizes, tokens, losses)[0] + _ROUNDING for fit in (coupled, plain))
+    return bool(2 * (len(losses) - len(coupled)) * np.log(before / after) > _EVIDENCE)
+
+
+def _resampled(residuals: np.ndarray, constants: int, resamples: int) -> np.ndarray:
     """Errors for one more run, and for each of the runs: [resamples, 1 + runs]."""
     # Two laws must not share their draws, or their errors would cancel in a comparison.
     random = np.random.RandomState(zlib.crc32(residuals.astype(np.float32).tobytes()))
-    sizes = np.sort(abs(residuals))[_CONSTANTS:]  # The fit bends to pass through as many runs as it has constants.
+    sizes = np.sort(abs(residuals))[constants:]  # The fit bends to pass through as many runs as it has constants.
     shape = (resamples, 1 + len(residuals))
     # So few residuals leave the size of the noise uncertain too, as in Student's t.
     doubt = np.sqrt(len(sizes) / random.chisquare(len(sizes), (resamples, 1)))
@@ -203,7 +231,7 @@ def _resampled(residuals: np.ndarray, resamples: int) -> np.ndarray:
 def _check_design(runs: np.ndarray) -> None:
     if len(runs) < LEAST_RUNS:
         raise UserError(
-            f"A law has five constants, so it needs at least {LEAST_RUNS} runs that differ in size or tokens. "
+            f"A law has up to six constants, so it needs at least {LEAST_RUNS} runs that differ in size or tokens. "
             f"There are {len(runs)}."
         )
     for name, values in zip(("sizes", "numbers of tokens"), runs.T, strict=False):

@@ -36,7 +36,7 @@ def laws(study: Study) -> str:
             rows.append(about | {"caution": family.fit})
             continue
         follows = {"A": "alpha", "B": "beta"}
-        for name, found in (law.constants | {"size_exponent": law.size_exponent}).items():
+        for name, found in (law.constants | {"gamma": law.gamma, "size_exponent": law.size_exponent}).items():
             caution = "not identified" if follows.get(name, name) in law.unidentified else ""
             rows.append(about | found._asdict() | {"quantity": name, "caution": caution})
         for budget in family.budgets(study.budgets):

@@ -15,9 +15,10 @@ from t5x_like.study.report.document import Block, Figure, Group, Heading, Paragr
 _METHOD = (
     "Each run spends a fixed number of training FLOPs, so a larger model sees fewer tokens. Its loss is the bits per "
     "byte of held-out continuations, in the model's own format. Each cell's losses are fitted with "
-    "E + A / N^α + B / D^β, as in Hoffmann et al. (2022), where N is all of the parameters and D the tokens. "
-    "Brackets hold 95% bootstrap intervals. They assume that the law has this form, and hold for this held-out text "
-    "and this recipe."
+    "E + ((A / N^α)^(1/γ) + (B / D^β)^(1/γ))^γ, where N is all of the parameters and D the tokens. γ is 1, which "
+    "gives the additive law of Hoffmann et al. (2022), unless the runs show that more tokens are worth more to a "
+    "larger model. Brackets hold 95% bootstrap intervals, in which γ is always free. They assume that the law has "
+    "this form, and hold for this held-out text and this recipe."
 )
 _FRONTIER = (
     f"The best loss for a budget, with its 95% band, dashed up to {REACH}× beyond the fitted budgets. A dot is a "
@@ -148,10 +149,11 @@ def _laws(found: Sequence[ScalingSeries]) -> Table:
         if law := family.law:
             shown = {"A": _rough, "B": _rough}
             constants = [_value(interval, shown.get(name, _two)) for name, interval in law.constants.items()]
-            exponent = _value(law.size_exponent, _two)
-            rows.append([family.title, str(len(law.runs)), *constants, exponent, f"{law.scatter:.2%}"])
+            constants += [_value(law.gamma, _two), _value(law.size_exponent, _two)]
+            rows.append([family.title, str(len(law.runs)), *constants, f"{law.scatter:.2%}"])
     note = "The best size grows as FLOPs to the power a. Scatter is the runs' root-mean-square distance from the law."
-    return Table(["Cell", "Runs", "E", "A", "B", "α", "β", "a", "Scatter"], rows, "The laws", note, stacked=True)
+    header = ["Cell", "Runs", "E", "A", "B", "α", "β", "γ", "a", "Scatter"]
+    return Table(header, rows, "The laws", note, stacked=True)
 
 
 def _checks(found: Sequence[ScalingSeries]) -> Table:
