@@ -1,4 +1,4 @@
-"""Makes the first weights of an encoder, or of an encoder-decoder, from those of a trained decoder."""
+"""Makes the first weights of one architecture from those of another's trained decoder."""
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,16 @@ def from_decoder(params: FlatParams, config: ModelConfig, architecture: Architec
         # Training reuses each weight's buffer, so no two may share one.
         return params | jax.tree.map(jnp.copy, _as_encoder(decoder, config) | _cross_attention(decoder))
     return params
+
+
+def decoder_alone(params: FlatParams) -> FlatParams:
+    """Returns an encoder-decoder's weights without its encoder and its cross-attention."""
+    reading = ("encoder", "encoder_embedding", "source_encoder", "source_embedding")
+    return {
+        path: value
+        for path, value in params.items()
+        if path[0] not in reading and not any(name.startswith("cross_attention") for name in path)
+    }
 
 
 def _as_encoder(decoder: FlatParams, config: ModelConfig) -> FlatParams:

@@ -232,7 +232,7 @@ def inherited(config: Config, source: Transformer, is_stage: bool) -> Transforme
     if architecture != source.architecture:
         _check_change(config, source.architecture, architecture)
         if not is_stage:  # A stage names its switch; a lone run may only have the config's default.
-            part = "mask" if architecture in _DECODERS else "architecture"
+            part = "mask" if {architecture, source.architecture} == _DECODERS else "architecture"
             log.warning(f"Changing the {part} from {config.init_from}'s {source.architecture} to {architecture}.")
     for name in _LAYERS:
         if _is_set(getattr(asked, name)) and getattr(asked, name) != getattr(old, name):
@@ -245,19 +245,24 @@ def inherited(config: Config, source: Transformer, is_stage: bool) -> Transforme
     fields["source_layers"] = asked.source_layers if _is_set(asked.source_layers) else old.source_layers
     if architecture == "encoder_decoder" and source.architecture in _DECODERS:  # Both stacks are copies of that one.
         fields |= {"encoder_layers": None, "share_embeddings": True}
+    if architecture in _DECODERS and source.architecture == "encoder_decoder":
+        fields |= {"encoder_layers": None, "source_layers": 0}
     keeps_prompt = config.finetune.kind and not _is_set(asked.prompt_tokens)
     fields["prompt_tokens"] = old.prompt_tokens if keeps_prompt else asked.prompt_tokens
     return Transformer(dataclasses.replace(old, head=None, **fields), architecture, source.layer_entries)
 
 
 def _check_change(config: Config, old: Architecture, new: Architecture) -> None:
-    if old not in _DECODERS:
-        cause, remedy = "Only a decoder can become another architecture", f"Set architecture={old}"
-    elif new in _DECODERS:
+    keep = f"Set architecture={old}"
+    if old in _DECODERS and new in _DECODERS:
         return
+    if old == "encoder" or (old, new) == ("encoder_decoder", "encoder"):
+        cause, remedy = "Only a decoder can become another architecture, and an encoder-decoder a decoder", keep
     elif config.finetune.kind:
-        cause, remedy = "A task changes only a decoder's mask", f"Set architecture={old}, or adapt it on text first"
-    elif config.train.carry_state:
+        cause, remedy = "A task changes only a decoder's mask", f"{keep}, or adapt it on text first"
+    elif new in _DECODERS and isinstance(new, Unset):
+        cause, remedy = "That is only the default", f"{keep}, or architecture={new} to drop the encoder"
+    elif new not in _DECODERS and config.train.carry_state:
         cause, remedy = "Its optimizer state does not fit the new stacks", "Unset train.carry_state"
     else:
         return

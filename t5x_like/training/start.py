@@ -21,7 +21,7 @@ from t5x_like.runtime.run_folder import RunFolder
 from t5x_like.runtime.run_record import ResumeOffsets
 from t5x_like.runtime.stored_type import in_float32
 from t5x_like.training.carrying import check_carrying, offsets_after, warn_of_rereading
-from t5x_like.training.from_decoder import from_decoder
+from t5x_like.training.from_decoder import decoder_alone, from_decoder
 from t5x_like.training.job import Job
 from t5x_like.training.new_tokens import with_new_rows
 from t5x_like.training.step import State, TrainStep
@@ -46,10 +46,13 @@ def initial_state(job: Job, learner: TrainStep) -> tuple[State, ResumeOffsets]:
 
 def _carried_state(job: Job, learner: TrainStep, run: RunFolder, step: int) -> State:
     """Reads a run's weights and optimizer state. Tokens that the job adds get the mean of the others' state."""
-    rows = run.record().config.model.vocab_size
-    smaller = learner.model.clone(config=dataclasses.replace(learner.model.config, vocab_size=rows))
-    earlier = dataclasses.replace(learner, model=smaller)
+    old = run.record().config
+    rows, layers = old.model.vocab_size, old.model.encoder_layers
+    shape = dataclasses.replace(learner.model.config, vocab_size=rows, encoder_layers=layers)
+    earlier = dataclasses.replace(learner, model=learner.model.clone(config=shape, architecture=old.architecture))
     state = State(**checkpoints.restore(run, step, earlier.abstract_state._asdict()))
+    if old.architecture == "encoder_decoder" != job.config.architecture:
+        state = _parts_of(state, learner.abstract_state, run)
     if not has_added_tokens(job.spec.tokenizer) or not _adds_tokens(job, source := load_spec(job.config.init_from)):
         return state
 
@@ -63,6 +66,14 @@ def _carried_state(job: Job, learner: TrainStep, run: RunFolder, step: int) -> S
     params = unflatten_dict(with_new_rows(flatten_dict(state.params), source, job.model, job.config.seed))
     state = State(params, jax.tree.map(padded, state.opt_state, learner.abstract_state.opt_state))
     return jax.device_put(state, shardings_of(learner.abstract_state))
+
+
+def _parts_of(whole: State, wanted: State, run: RunFolder) -> State:
+    """Picks out of a state the arrays that a model with fewer weights has a place for."""
+    arrays = dict(jax.tree.leaves_with_path(whole))
+    if any(path not in arrays for path, _ in jax.tree.leaves_with_path(wanted)):
+        raise UserError(f"The optimizer state of {run.path} does not part by weight. Unset train.carry_state.")
+    return jax.tree.map_with_path(lambda path, _: arrays[path], wanted)
 
 
 def _adds_tokens(job: Job, source: Model) -> bool:
@@ -96,6 +107,8 @@ def _inherited(job: Job, learner: TrainStep) -> Params:
     wanted = flatten_dict(learner.abstract_state.params)
     if source.module.architecture.endswith("causal_decoder"):
         found = from_decoder(found, config.model, config.architecture)
+    elif config.architecture.endswith("causal_decoder"):
+        found = decoder_alone(found)
     if _adds_tokens(job, source):
         found = with_new_rows(found, source, job.model, config.seed)
     if not (job.finetuned and job.finetuned.task and keeps_head(source, job.finetuned.task)):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import t5x_like
 from t5x_like import Trainer, load_config
@@ -158,3 +158,33 @@ def test_tokens_are_added_only_for_an_objective_that_needs_them(config, original
 def test_an_adaptation_that_could_not_work_is_refused(config, changes, message):
     with pytest.raises(UserError, match=message):
         resolve(config(changes))
+
+
+@pytest.fixture(scope="module")
+def two_stacks(quick, tmp_path_factory):
+    t5x_like.train(load_config("tiny", quick | TWO_STACKS), path := tmp_path_factory.mktemp("two_stacks") / "run")
+    return path
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_a_decoder_is_taken_out_of_an_encoder_decoder(quick, two_stacks, carries):
+    changes = {"architecture": "causal_decoder", "init_from": str(two_stacks), "train.carry_state": carries}
+    trainer, whole = Trainer(load_config("tiny", quick | changes)), Trainer(load_config(two_stacks))
+    state, earlier = trainer.init(), whole.restore(two_stacks)
+
+    # With its cross-attention silenced, the encoder-decoder is that decoder.
+    flat = flatten_dict(earlier.params)
+    silenced = {path: 0 * x if path[2:4] == ("cross_attention", "out") else x for path, x in flat.items()}
+    both = whole.model(earlier)
+    expected = both.with_params(unflatten_dict(silenced), both.mesh)(["Who"], [TEXT]).logits
+    np.testing.assert_allclose(trainer.model(state)([""], [TEXT]).logits, expected, atol=1e-5)
+    assert not np.allclose(both(["Who"], [TEXT]).logits, expected, atol=1e-3)
+
+    old = dict(jax.tree.leaves_with_path(earlier.opt_state))
+    same = [np.array_equal(x, old[path]) for path, x in jax.tree.leaves_with_path(state.opt_state)]
+    assert all(same) == carries
+
+
+def test_no_encoder_is_dropped_because_a_config_names_no_architecture(quick, two_stacks):
+    with pytest.raises(UserError, match="architecture=causal_decoder to drop the encoder"):
+        resolve(load_config("tiny", quick | {"init_from": str(two_stacks)}))
