@@ -14,6 +14,7 @@ from t5x_like.data.store import Field, Store
 from t5x_like.data.tokenizers import Tokenizer
 from t5x_like.errors import UserError
 from t5x_like.evaluation import sources
+from t5x_like.evaluation.limits import Limit, limit_of
 from t5x_like.evaluation.results import Settings
 from t5x_like.evaluation.tasks import TaskSources, load_suite, split_names
 from t5x_like.progress import progress
@@ -35,7 +36,7 @@ def overlap(
     data: sources.Data = None,
     *,
     n: int = 13,
-    limit: int | None = None,
+    limit: Limit = None,
     prompts: str | Path | None = None,
 ) -> dict[str, Any]:
     """Looks for each run of `n` words of each example, with its right answer, in the training split of `store`.
@@ -47,7 +48,7 @@ def overlap(
     if n < 1:
         raise UserError(f"n is {n}. A run must have at least 1 word.")
     stores = [store] if isinstance(store, Store) else [Store.open(path) for path, _ in weighted_paths(str(store))]
-    texts = _texts(tasks, TaskSources(data, prompts), Settings(limit))
+    texts = _texts(tasks, TaskSources(data, prompts), limit)
     flat = [text for found in texts.values() for text in found.values()]
     overlapping, checked = np.zeros((2, len(flat)), bool)
     for one in stores:
@@ -63,13 +64,13 @@ def overlap(
     return {"n": n, "unit": "words", "sets": sets}
 
 
-def _texts(tasks: str | Sequence[str], library: TaskSources, settings: Settings) -> dict[str, dict[int, str]]:
+def _texts(tasks: str | Sequence[str], library: TaskSources, limit: Limit) -> dict[str, dict[int, str]]:
     """By set and row, under the prompt that adds the fewest words of its own."""
     if not (names := split_names(tasks)):
         raise UserError("There are no tasks to look for. Name a suite or a set, such as eai.")
     texts: dict[str, dict[int, str]] = {}
     for suite in names:
-        for name, task in load_suite(suite, library, settings)[0].items():
+        for name, task in load_suite(suite, library, Settings(limit_of(limit, suite)))[0].items():
             own = texts.setdefault(name, {})
             for example in itertools.chain(*task.prompts.values()):
                 own[example.id] = min(own.get(example.id, example.solved), example.solved, key=len)

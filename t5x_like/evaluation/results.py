@@ -189,18 +189,22 @@ def aggregate(
     """
     scores = []
     for name, table in values.items():
-        applies = ~np.isnan(table)
-        weight = np.ones(table.shape[-1]) if weights is None else np.asarray(weights[name], float)
-        above, below = (
-            np.einsum("...pe,...e->...p", np.where(applies, x, 0.0), weight, optimize=True)
-            for x in (table, 1.0 if per is None else per[name])
-        )
-        # A resample may hold no example of some prompt. Such a prompt sorts last, and the median leaves it out.
-        means = np.sort(above / np.where(below > 0, below, np.nan), axis=-1)
+        own = prompt_scores(table, None if weights is None else weights[name], None if per is None else per[name])
+        means = np.sort(own, axis=-1)  # A prompt without a score sorts last, and the median leaves it out.
         count = (~np.isnan(means)).sum(axis=-1, keepdims=True)
         middle = np.take_along_axis(means, np.concatenate([(count - 1) // 2, count // 2], axis=-1), axis=-1)
         scores.append(middle.mean(axis=-1))
     return np.mean(scores, axis=0)
+
+
+def prompt_scores(table: np.ndarray, weights: np.ndarray | None = None, per: np.ndarray | None = None) -> np.ndarray:
+    """Computes each prompt's score on one set. It is NaN where a resample has none of that prompt's examples."""
+    applies, weight = ~np.isnan(table), np.ones(table.shape[-1]) if weights is None else np.asarray(weights, float)
+    above, below = (
+        np.einsum("...pe,...e->...p", np.where(applies, x, 0.0), weight, optimize=True)
+        for x in (table, 1.0 if per is None else per)
+    )
+    return above / np.where(below > 0, below, np.nan)
 
 
 def _estimate(name: str, table: np.ndarray, per: np.ndarray | None = None) -> tuple[float, float | None]:

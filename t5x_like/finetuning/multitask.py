@@ -19,6 +19,7 @@ from t5x_like.data.tokenizers.continuations import encode_following
 from t5x_like.data.tokenizers.unknown import count_unknown, warn_of_counts
 from t5x_like.errors import UserError, unknown
 from t5x_like.evaluation import parts, sources
+from t5x_like.evaluation.limits import Limit, check_limit, limit_of
 from t5x_like.evaluation.results import Settings
 from t5x_like.evaluation.tasks import check_printed, sample, split_names
 from t5x_like.evaluation.templates import Template, load_templates
@@ -143,6 +144,8 @@ def _read_rows(name: str, split: str, data: sources.Data, expect: str | None) ->
     whole, part = parts.split_part(name)
     if not part:
         return sources.read_rows(name, split, data, expect)
+    if split == "validation":  # These sets have none, and a part that is learned is never scored.
+        return list(parts.read_parts(whole, "test", data).get(part, {}).values())
     return list(parts.read_parts(whole, split, data, [part])[part].values())
 
 
@@ -162,14 +165,14 @@ def prepare_multitask(
     sets: Names | None = None,
     held_out: Names = HELD_OUT,
     allow_held_out: bool = False,
-    limit: int | None = None,
+    limit: Limit = None,
     prompts: str | Path | None = None,
 ) -> Store:
     """Stores the mixture for `train`. The same call again continues the store, or returns it if it is whole.
 
     Without `sets`, it has those of T0's that `data` has and that are not held out. The hub has them all, in P3.
     `held_out` names the suites and sets that the model will be scored on. `limit` keeps a fixed sample of each
-    set's rows.
+    set's rows, and as a mapping gives each name or pattern its own.
     """
     check_destination(out := as_path(out))
     tokenizer = open_tokenizer(tokenizer)
@@ -199,7 +202,7 @@ def multitask_mixture(
     sets: Names | None = None,
     held_out: Names = HELD_OUT,
     allow_held_out: bool = False,
-    limit: int | None = None,
+    limit: Limit = None,
     prompts: str | Path | None = None,
 ) -> "seqio.Mixture":
     """Registers what `prepare_multitask` stores as the seqio Mixture `name`, with a Task NAME.SET for each set."""
@@ -242,12 +245,10 @@ def _choose(
     sets: Names | None,
     held_out: Names,
     allow: bool,
-    limit: int | None,
+    limit: Limit,
     prompts: str | Path | None,
     earlier: str | None = None,
 ) -> list[_Set]:
-    if limit is not None and limit < 1:
-        raise UserError(f"The limit is {limit}. It must be at least 1, or left out for whole sets.")
     scored = scored_sets(held_out, data)  # Which checks the names, even if they are then allowed.
     if allow:
         scored = {}
@@ -255,6 +256,8 @@ def _choose(
     if not asked:
         raise UserError("The list of sets to finetune on is empty. Name some, or leave it out for those of T0.")
     names = _clear_of(scored, asked, data) if sets is not None else _leaving_out(scored, asked, "T0's mixture")
+
+    check_limit(limit, "The", [name.removeprefix(p3_sets.PREFIX) for name in names])
 
     commit = (earlier or "").partition("@")[2]
     if data in (None, "hub") and prompts is None and any(name in p3_sets.SETS for name in names):
@@ -274,9 +277,9 @@ def _choose(
         return p3.P3(snapshot, revision or "main")
 
     return [
-        _P3Set(name.removeprefix(p3_sets.PREFIX), repository(), limit)
-        if name.startswith(p3_sets.PREFIX)
-        else _load(name, data, limit, prompts)
+        _P3Set(bare, repository(), limit_of(limit, bare))
+        if (bare := name.removeprefix(p3_sets.PREFIX)) != name
+        else _load(name, data, limit_of(limit, name), prompts)
         for name in names
     ]
 
@@ -320,13 +323,11 @@ def _leaving_out(scored: dict[str, str], members: Sequence[str], mixture: str) -
     return [name for name in members if name not in left_out]
 
 
-def _those_present(
-    names: Sequence[str], data: sources.Data, limit: int | None, prompts: str | Path | None
-) -> list[_Set]:
+def _those_present(names: Sequence[str], data: sources.Data, limit: Limit, prompts: str | Path | None) -> list[_Set]:
     found, lacking, known = list[_Set](), [], sources.known_sets(data)
     for name in (name for name in names if name in known):
         try:
-            found.append(_load(name, data, limit, prompts))
+            found.append(_load(name, data, limit_of(limit, name), prompts))
         except sources.MissingSet as error:
             lacking.append(str(error))
     if not found:

@@ -51,3 +51,14 @@ def test_a_users_own_set_of_that_name_stays_an_ordinary_one(tmp_path):
     write_rows(tmp_path / "babi" / "train.jsonl", [{"inputs": "Where is Jo?", "targets": "hall"}])
     store = prepare_multitask(tmp_path, BYTES, tmp_path / "store", sets=["babi"])
     assert [source.name for source in store.sources] == ["babi"]
+
+
+def test_each_set_has_its_own_limit_and_a_task_is_validated_on_its_test_rows(tmp_path):
+    write_rows(tmp_path / "mine" / "train.jsonl", [{"inputs": f"Is {n} odd?", "targets": "no"} for n in range(9)])
+    rooms, sets = ("hall", "garden", "attic"), ["babi:qa1", "babi:qa4", "mine"]
+    limit = {"babi:qa1": 1, "babi:*": None, "*": 5}
+    store = prepare_multitask(write_babi(tmp_path, rooms), BYTES, tmp_path / "store", sets=sets, limit=limit)
+    assert [len(source.splits["train"]["inputs"]) for source in store.sources] == [1, 3, 5]
+    assert BYTES.decode(store.sources[1].splits["validation"]["inputs"].tokens).count("In test 4,") == 3
+    with pytest.raises(UserError, match="Did you mean 'mine'"):
+        prepare_multitask(tmp_path, BYTES, tmp_path / "other", sets=sets, limit={"mien": 5})
