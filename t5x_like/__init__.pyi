@@ -89,6 +89,7 @@ from t5x_like.study.grid import load_grid as load_grid
 from t5x_like.study.report import report as report
 from t5x_like.study.scaling import Scaling as Scaling
 from t5x_like.study.stages import Adapt as Adapt
+from t5x_like.study.stages import Branch as Branch
 from t5x_like.study.stages import Downstream as Downstream
 from t5x_like.study.stages import Finetune as Finetune
 from t5x_like.study.sweep.folder import Reference as Reference

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from t5x_like.config import schema
 from t5x_like.errors import UserError, unknown
@@ -23,6 +23,21 @@ _WITH_CHANCE = ("acc", "probability", "accuracy", "native_accuracy")
 
 
 @dataclasses.dataclass(frozen=True)
+class Scope:
+    """Says which of a suite's sets and prompts a comparison is on. By default it is the suite's own score."""
+
+    sets: tuple[str, ...] = ()  # Only these.
+    minus: tuple[str, ...] = ()  # The score on these sets is taken away, so the claim is of a larger lead than there.
+    against: str = ""  # The suite that the second model is scored on, if it is another. Only shared sets count.
+    prompts: Literal["median", "mean", "best"] = "median"  # Of each set's prompts.
+
+    def __str__(self) -> str:
+        parts = [f"on {', '.join(self.sets)}"] * bool(self.sets) + [f"minus {', '.join(self.minus)}"] * bool(self.minus)
+        parts += [f"against {self.against}"] * bool(self.against)
+        return "; ".join(parts + [f"{self.prompts} prompt"] * (self.prompts != "median"))
+
+
+@dataclasses.dataclass(frozen=True)
 class Question:
     """Is `first` better than `second`? Or, given `within`, is it level with it?"""
 
@@ -30,6 +45,7 @@ class Question:
     second: str  # STAGE/CELL, or "chance".
     metric: str
     within: float | None = None  # In the units shown: points, for a metric in percent.
+    scope: Scope = Scope()
 
     @property
     def source(self) -> str:
@@ -61,12 +77,13 @@ class Comparison:
     proxy: str = ""  # A metric that still moves in small models. It gets a verdict of its own.
     proxy_within: float | None = None
     primary: tuple[Primary, ...] = ()
+    scope: Scope = Scope()  # For all of its measures.
 
     def question(self, column: str = METRIC) -> Question:
         """A comparison without a proxy is asked on its own metric both times."""
         measures = {METRIC: (self.metric, self.within)} | {x.name: (x.metric, x.within) for x in self.primary}
         measures[PROXY] = (self.proxy, self.proxy_within) if self.proxy else measures[METRIC]
-        return Question(self.first, self.second, *measures[column])
+        return Question(self.first, self.second, *measures[column], self.scope)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +95,7 @@ class Finding:
     comparisons: tuple[Comparison, ...] = ()  # The claim is that all of them hold.
     note: str = ""
     not_covered: str = ""  # Why the grid cannot test it.
+    denies: bool = False  # Makes the claim that not all of the comparisons hold.
 
     @property
     def primary(self) -> list[str]:
@@ -151,7 +169,7 @@ def _check(question: Question) -> None:
     for model in [question.first] + ([question.second] if question.second != CHANCE else []):
         if model.count("/") != 1 or not all(model.split("/")):
             raise UserError(f"A comparison names the model '{model}'. Write STAGE/CELL: 'pretrain/causal_decoder-lm'.")
-    if question.first == question.second:
+    if question.first == question.second and not question.scope.against:
         raise UserError(f"'{question.first}' is compared with itself. Name another model as second.")
     if not question.source:
         raise UserError(f"A metric is '{question.metric}'. Write SOURCE/MEASURE: 't0/acc' or 'heldout/bits_per_byte'.")
@@ -159,7 +177,18 @@ def _check(question: Question) -> None:
         raise unknown(f"measure of {question.source}", question.measure, measures)
     if question.second == CHANCE and question.measure not in _WITH_CHANCE:
         raise UserError(f"{question.metric} has no chance level. Compare with chance on an accuracy or a probability.")
+    _check_scope(question)
     if question.within is not None and question.source == SPEEDUP:
         raise UserError("A speed-up is tested for being above 1. Leave out within.")
     if question.within is not None and question.within <= 0:
         raise UserError(f"A comparison's margin is {question.within:g}. It must be above 0.")
+
+
+def _check_scope(question: Question) -> None:
+    scope = question.scope
+    if scope != Scope() and question.source in _MEASURES:
+        raise UserError(f"{question.metric} has no sets or prompts. Leave out scope, or compare on a suite.")
+    if question.second == CHANCE and (scope.minus or scope.against):
+        raise UserError("A scope's minus and against are for two models. Name one as second.")
+    if (scope.against or scope.prompts != "median") and question.measure not in _WITH_CHANCE:
+        raise UserError(f"Each prompt has answers of its own, so {question.measure} cannot compare prompts. Use acc.")

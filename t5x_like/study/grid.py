@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 from t5x_like.config.loading import call_user_file, shipped
 from t5x_like.errors import UserError, unknown
+from t5x_like.evaluation.limits import Limit, check_limit
 from t5x_like.study.findings import check_statistics, read_findings
 from t5x_like.study.scaling import FLOPS, Scaling
-from t5x_like.study.stages import Branch, Stage, check_chain, check_rates
+from t5x_like.study.stages import BRANCH_MATCHES, Branch, Budget, Stage, check_chain, check_rates
 
 MATCHES = ("tokens", "flops", "parameters", "inference")
 MAX_RUNS = 10_000
@@ -41,7 +42,7 @@ class Grid:
     learning_rates: Sequence[float] = ()  # Each cell pretrains with the one that does best on held-out text.
     stages: Sequence[Stage] = ()  # What follows pretraining.
     suites: Sequence[str] = ()  # Or single tasks. Every run is evaluated on them when there is task data.
-    limit: int | None = None  # Examples of each evaluation set.
+    limit: Limit = None  # Examples of each evaluation set. As a mapping, it gives each suite its own.
     findings: Sequence[Mapping[str, Any]] = ()  # Claims for the report to test, as plain JSON.
     description: str = ""
     name: str = "grid"
@@ -58,6 +59,8 @@ class Grid:
     statistics: Literal["holm", "bonferroni"] = "holm"  # How the verdicts on findings are kept to their error rate.
 
     request: tuple[int, int] = (96, 32)  # The tokens in and out whose cost match="inference" makes equal.
+
+    also_match: Literal["tokens", "flops"] | None = None  # Every run also gives a model with the first cell's of these.
 
     def __post_init__(self) -> None:
         for field in ("axes", "overrides", "variants"):
@@ -87,8 +90,7 @@ class Grid:
         self._check_variants()
         if self.match not in MATCHES:
             raise unknown("budget to match", str(self.match), MATCHES)
-        if self.limit is not None and self.limit < 1:
-            raise UserError(f"The grid's limit is {self.limit}. It must be at least 1, or None for whole sets.")
+        check_limit(self.limit, "The grid's", self.suites)
         if self.scaling is not None and not isinstance(self.scaling, Scaling):
             raise UserError(f"The grid's scaling is {self.scaling!r}. Give a t5x_like.Scaling.")
         if self.scaling and self.match != "flops":
@@ -123,8 +125,12 @@ class Grid:
             )
         if len(set(shares)) < len(shares):
             raise UserError("The grid's budgets have one entry twice. Remove the repeat.")
-        if shares and self.scaling:
-            raise UserError("A grid with scaling has its budgets there. Remove the grid's own `budgets`.")
+        if self.also_match not in (None, *BRANCH_MATCHES):
+            raise unknown("second budget to match", str(self.also_match), BRANCH_MATCHES)
+        if self.also_match == ("flops" if self.match == "flops" else "tokens"):
+            raise UserError(f"The grid's cells already have equal {self.also_match}. Remove `also_match`.")
+        if self.scaling and (shares or self.also_match or any(isinstance(x, Branch) for x in self.stages)):
+            raise UserError("A grid with scaling has its budgets there. Remove the grid's own `budgets` and branches.")
         if not (isinstance(request, Sequence) and len(request) == 2 and all(type(x) is int and x > 0 for x in request)):
             raise UserError(f"The grid's request is {request!r}. Give the tokens in and out, such as (96, 32).")
 
@@ -147,7 +153,8 @@ class Grid:
     @property
     def every_stage(self) -> list[Stage]:
         """What follows pretraining: the grid's stages, and those that their fields ask for."""
-        branches = [Branch.at(share) for share in sorted(self.budgets)]
+        branches = [Budget.at(share) for share in sorted(self.budgets)]
+        branches += [Budget.equal(self.also_match)] if self.also_match else []
         return [*branches, *(each for stage in self.stages for each in (stage, *stage.controls))]
 
     def changes(self, values: Mapping[str, Any]) -> dict[str, Any]:

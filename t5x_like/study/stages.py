@@ -10,9 +10,11 @@ from typing import Any, ClassVar
 from t5x_like.config.model import RUN_TIME_FIELDS
 from t5x_like.config.run import Config
 from t5x_like.errors import UserError, unknown
+from t5x_like.evaluation.limits import Limit, check_limit
 from t5x_like.study.sweep.folder import PRETRAIN, TRIALS, Kind, Reference, StageRecord
 
 EVALUATE = "evaluate"
+BRANCH_MATCHES = {"tokens": "tokens", "flops": "FLOPs"}
 _EXTRA = "finetune.extra_metrics"
 _SET_ASIDE = 0.1  # Of a training file, to tune on.
 _SET_BY_THE_SWEEP = ("seed", "init_from", "init_step")
@@ -99,31 +101,52 @@ class Adapt(Stage):
 
 
 class Branch(Stage):
-    """Finishes pretraining early, at `share` of its steps. A grid's `budgets` ask for these."""
+    """Finishes pretraining at `share` of its steps, from the last checkpoint that the two lengths have in common.
+
+    Example:
+        t5x_like.Branch("early", share=0.9, cells=["*-span_corruption"], evaluate=False)
+    """
 
     inherits = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.after != PRETRAIN or self.overrides or any(self._cells.values()):
+            raise UserError(
+                f"The branch {self.name} is pretraining at another length. Remove its `after` and its overrides, or "
+                "make it an Adapt stage."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget(Branch):
+    """A branch of every cell, at which the report ranks them again. A grid's `budgets` and `also_match` give these."""
+
+    match: str = ""  # What each cell gets as much of as the first one has, in the place of a share.
+
     @classmethod
-    def at(cls, share: float) -> "Branch":
+    def at(cls, share: float) -> "Budget":
         percent = f"{100 * share:g}"
         description = f"Pretraining, finished at {percent}% of the budget."
         return cls(f"budget_{percent.replace('.', '_')}", share=share, description=description)
 
+    @classmethod
+    def equal(cls, match: str) -> "Budget":
+        description = f"Pretraining, finished at the first cell's {BRANCH_MATCHES[match]}."
+        return cls(f"equal_{match}", match=match, description=description)
+
     @property
     def record(self) -> StageRecord:
-        return dataclasses.replace(super().record, share=self._shares["*"])
+        return dataclasses.replace(super().record, share=None if self.match else self._shares["*"], match=self.match)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Finetune(Stage):
-    """Finetunes on many prompted sets at once, with the recipe of Wang et al. 2022 and a fresh optimizer."""
+class _Finetuning(Stage):
+    """Trains with a fresh optimizer, at a learning rate that each cell may pick."""
 
-    share: float | Mapping[str, float] = 10_000 * 1_310_720 / (131_072 * 1_282_048)  # 13B tokens after 168B.
-    sets: Sequence[str] | None = None  # None is every set of T0's mixture that the task data has.
-    limit: int | None = None  # Examples of each set.
-    allow_held_out: bool = False  # Train on sets that the grid's suites hold out.
+    learning_rates: Sequence[float] = ()  # Each cell finetunes with the one that does best on examples set aside.
+    rate_from: str = ""  # An earlier stage with learning_rates, whose pick for the same cell this one takes.
 
-    kind: ClassVar = "finetune"
     defaults: ClassVar = {
         "model.dropout": 0.1,
         "train.learning_rate": 0.001,
@@ -132,9 +155,42 @@ class Finetune(Stage):
         "train.carry_state": False,
     }
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_rates(self.learning_rates, f"The learning_rates of the stage {self.name}")
+        is_fixed = any("train.learning_rate" in changes for changes in (self.overrides, *self._cells.values()))
+        ways = {"learning_rates": self.learning_rates, "rate_from": self.rate_from, "train.learning_rate": is_fixed}
+        if len(given := [way for way, value in ways.items() if value]) > 1:
+            raise UserError(f"The stage {self.name} has both {given[0]} and {given[1]}. Keep one.")
+
+    @property
+    def _is_tuned(self) -> bool:
+        return bool(self.learning_rates or self.rate_from)
+
+    @property
+    def record(self) -> StageRecord:
+        rates = tuple(sorted(map(float, self.learning_rates)))
+        return dataclasses.replace(super().record, learning_rates=rates, rate_from=self.rate_from)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Downstream(Stage):
+class Finetune(_Finetuning):
+    """Finetunes on many prompted sets at once, with the recipe of Wang et al. 2022 and a fresh optimizer."""
+
+    share: float | Mapping[str, float] = 10_000 * 1_310_720 / (131_072 * 1_282_048)  # 13B tokens after 168B.
+    sets: Sequence[str] | None = None  # None is every set of T0's mixture that the task data has.
+    limit: Limit = None  # Examples of each set. As a mapping, it gives each name or pattern its own.
+    allow_held_out: bool = False  # Train on sets that the grid's suites hold out.
+
+    kind: ClassVar = "finetune"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_limit(self.limit, f"In the stage {self.name}, the")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Downstream(_Finetuning):
     """Finetunes on one task, which the report compares the cells on. `task` holds the config's `finetune` fields.
 
     With `set`, the task's files lie in that folder of the sweep's task data, and `train` and `validation` name splits.
@@ -146,13 +202,12 @@ class Downstream(Stage):
     reference: Reference | None = None
     share: float | Mapping[str, float] = 0.1
     evaluate: bool = False
-    learning_rates: Sequence[float] = ()  # Each cell finetunes with the one that does best on the `tuning` examples.
-    tuning: str = ""  # A file of examples that no verdict uses. By default they are set aside from the training file.
+    tuning: str = ""  # A file of examples to pick the rate on. By default they are set aside from the training file.
     scratch: Sequence[str] = ()  # Cells, or patterns, that are also finetuned from random weights, as a control.
     title: str = ""  # The use's name in the report, if the stage's own cannot spell it.
 
     kind: ClassVar = "downstream"
-    defaults: ClassVar = {**Finetune.defaults, "train.dropout_off": 0.0}
+    defaults: ClassVar = {**_Finetuning.defaults, "train.dropout_off": 0.0}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,14 +220,10 @@ class Downstream(Stage):
             scores = self.reference.scores if isinstance(self.reference, Reference) else None
             if not isinstance(scores, Mapping) or not all(_is_finite(score) for score in scores.values()):
                 raise UserError(f"Give the stage {self.name} a t5x_like.Reference, with a number for each cell's name.")
-        check_rates(self.learning_rates, f"The learning_rates of the stage {self.name}")
-        given = {field for changes in (self.overrides, *self._cells.values()) for field in changes}
-        if self.learning_rates and "train.learning_rate" in given:
-            raise UserError(f"The stage {self.name} has both learning_rates and train.learning_rate. Keep one.")
         for field in ("tuning", "title"):
             if not isinstance(value := getattr(self, field), str):
                 raise UserError(f"The {field} of the stage {self.name} is {value!r}. Give a string.")
-        if self.tuning and not self.learning_rates:
+        if self.tuning and not self._is_tuned:
             raise UserError(f"The stage {self.name} has `tuning` examples and nothing to tune. Give it learning_rates.")
         patterns = self.scratch
         if isinstance(patterns, str) or not isinstance(patterns, Sequence) or {*map(type, patterns)} - {str}:
@@ -187,10 +238,8 @@ class Downstream(Stage):
 
     @property
     def record(self) -> StageRecord:
-        metrics, rates = tuple(self.metrics), tuple(sorted(map(float, self.learning_rates)))
-        return dataclasses.replace(
-            super().record, metrics=metrics, reference=self.reference, title=self.title, learning_rates=rates
-        )
+        metrics = tuple(self.metrics)
+        return dataclasses.replace(super().record, metrics=metrics, reference=self.reference, title=self.title)
 
     def select(self, cells: Sequence[str]) -> list[str]:
         for name in self.reference.scores if self.reference else ():
@@ -200,9 +249,9 @@ class Downstream(Stage):
 
     def changes(self, cell: str) -> dict[str, Any]:
         changes = {f"finetune.{field}": value for field, value in self.task.items()} | super().changes(cell)
-        if self.learning_rates:  # The other seeds are measured as the winning trial is: once, at the end.
+        if self._is_tuned:  # The other seeds are measured as the winning trial is: once, at the end.
             changes.setdefault("heldout.every", 0)
-        if self.learning_rates and not self.tuning:
+        if self._is_tuned and not self.tuning:
             changes.setdefault("finetune.set_aside", _SET_ASIDE)
         others = Config().override({_EXTRA: changes.get(_EXTRA, ())}).finetune.extra_metrics
         return changes | {_EXTRA: tuple(dict.fromkeys([*(x for x in self.metrics if x != "loss"), *others]))}
@@ -252,7 +301,7 @@ def _matching(patterns: Iterable[str], cell: str) -> list[str]:
 
 def check_chain(stages: Sequence[Stage]) -> None:
     """Refuses stages that cannot follow one another."""
-    earlier = {PRETRAIN: Stage.kind}
+    earlier, tuned = {PRETRAIN: Stage.kind}, list[str]()
     for stage in stages:
         if stage.name in (EVALUATE, TRIALS, *earlier):
             raise UserError(f"The name '{stage.name}' is taken. Give the stage another.")
@@ -262,17 +311,21 @@ def check_chain(stages: Sequence[Stage]) -> None:
             raise UserError(f"The stage {stage.name} cannot carry on pretraining after finetuning. Put it before.")
         if earlier[stage.after] == "downstream":
             raise UserError(f"The stage {stage.name} cannot follow a downstream task. Start it where that one starts.")
+        if (picker := stage.record.rate_from) and picker not in tuned:
+            cause = unknown("earlier stage with learning_rates", picker, tuned)
+            raise UserError(f"In the rate_from of the stage {stage.name}: {cause}")
         earlier[stage.name] = stage.kind
+        tuned += [stage.name] if stage.record.learning_rates else []
 
 
 def chosen(stages: Sequence[Stage], names: Sequence[str] | None) -> set[str]:
-    """Returns `names`, the stages that they start from, and their controls. None is all of them."""
-    after = {PRETRAIN: "", **{stage.name: stage.after for stage in stages}, EVALUATE: ""}
-    found = {PRETRAIN}
-    for name in after if names is None else names:
-        if name not in after:
-            raise unknown("stage", name, after)
-        while name:
-            found.add(name)
-            name = after[name]
+    """Returns `names`, the stages that they wait for, and their controls. None is all of them."""
+    known = [PRETRAIN, *(stage.name for stage in stages), EVALUATE]
+    found = {PRETRAIN, *(known if names is None else names)}
+    for name in names or ():
+        if name not in known:
+            raise unknown("stage", name, known)
+    for stage in reversed(stages):
+        if stage.name in found:
+            found.update(stage.record.waits_for)
     return found | {stage.name for stage in stages if stage.record.control_of in found}

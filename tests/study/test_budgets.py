@@ -7,11 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from t5x_like import Adapt, Grid, Trainer, load, load_config, status, sweep, train
+from t5x_like import Adapt, Branch, Grid, Trainer, load, load_config, status, sweep, train
 from t5x_like.errors import UserError
 from t5x_like.runtime import checkpoints
 from t5x_like.runtime.run_folder import RunFolder
+from t5x_like.study.analysis.decision import decisions
 from t5x_like.study.analysis.runs import collect
+from t5x_like.study.report.sections import budgets
 from t5x_like.study.sweep.budgets import serving_flops
 from t5x_like.study.sweep.folder import SweepFolder
 from t5x_like.study.sweep.recipes import recipes_of
@@ -96,6 +98,42 @@ def test_a_budget_added_later_trains_from_the_nearest_checkpoint_and_a_stage_fol
         sweep(grid, path, wsd | {"train.steps": 40})
 
 
+def test_a_cheaper_cell_trains_on_to_the_first_ones_flops_and_is_ranked_there_too(quick, tmp_path):
+    quick = quick | {"train.loggers": (), "model.mlp_size": 64}
+    grid = Grid({"objective": ["lm", "span_corruption"]}, seeds=[0], also_match="flops", uses=["continuation"])
+    path = tmp_path / "study"
+    assert sweep(grid, path, quick)[:3] == (4, 0, {})
+    (found,) = collect([path]).sweeps
+    first, cheaper, again, longer = found.models
+    assert cheaper.budget["flops"] < 0.6 * first.budget["flops"] and again.budget == first.budget
+    assert abs(longer.budget["flops"] - first.budget["flops"]) <= longer.cost.flops_per_step / 2
+
+    unbroken = load_config("tiny", quick | {"objective": "span_corruption", "train.steps": longer.config.train.steps})
+    train(unbroken, tmp_path / "unbroken")
+    assert_same_run(path / "span_corruption/equal_flops/seed-0", tmp_path / "unbroken")
+    assert_same_run(path / "lm/equal_flops/seed-0", path / "lm/seed-0")
+
+    (decision,) = decisions(found)
+    at = {x.cell: x for x in decision.rematched.standings}
+    assert (at[cheaper].train_flops, decision.budgets) == (longer.budget["flops"], [])
+    assert at[cheaper].estimate.mean == pytest.approx(
+        longer.finished[0].evaluation["formats"]["native"]["bits_per_byte"]
+    )
+    section = budgets.rematched(found, [decision], "")
+    assert section.title == "At equal FLOPs" and section.blocks[1].values[-1][-1].text.endswith("of 1")
+
+
+def test_a_branch_of_some_cells_is_no_budget_to_rank_them_at(quick):
+    early = Branch("early", share=0.5, cells=["lm"])
+    grid = Grid({"objective": ["lm", "prefix_lm"]}, stages=[early, Adapt("more", after="early", share=0.5)])
+    own, other, branch, more = recipes_of(grid, quick)
+    assert [x.job.config.checkpoint.milestones for x in (own, other)] == [(2,), ()]
+    assert (branch.first_step, branch.job.config.train.steps, more.job.config.init_step) == (2, 3, 3)
+    assert not early.record.is_other_budget
+    with pytest.raises(UserError, match="make it an Adapt stage"):
+        Branch("early", overrides={"objective": "prefix_lm"})
+
+
 def test_a_requests_flops_are_those_of_its_matrix_products(quick):
     grid = Grid({"architecture": ["causal_decoder", "encoder_decoder"]})
     decoder, both = (x.job for x in recipes_of(grid, quick | {"objective": "prefix_lm"}))
@@ -137,6 +175,9 @@ def test_a_variant_names_a_cell_and_stands_for_its_changes(quick):
         ({"budgets": [0.5, 0.5]}, "twice"),
         ({"budgets": [0.5], "stages": [Adapt("budget_50")]}, "is taken"),
         ({"budgets": [0.5], "overrides": {"train.schedule": "cosine"}}, "train.schedule=wsd"),
+        ({"also_match": "tokens"}, "already have equal tokens"),
+        ({"also_match": "flop"}, "Did you mean 'flops'"),
+        ({"stages": [Branch("early", cells=["other"])]}, "Unknown cell"),
         ({"request": (96, 0)}, "tokens in and out"),
         ({"variants": {"size": {}}}, "not an axis"),
         ({"axes": {"size": ["a"]}, "variants": {"size": {"a": "store"}}}, "its config changes"),

@@ -9,7 +9,7 @@ from t5x_like.study.analysis.verdicts import PairedDifference, Verdict, judge
 from t5x_like.study.findings import PROXY, Question, columns, read_findings
 
 PAPERS = runpy.run_path(str(Path(__file__).parents[2] / "experiments/wang2022/findings.py"))
-FINDINGS = PAPERS["FINDINGS"]
+FINDINGS, ALL_FINDINGS = PAPERS["FINDINGS"], PAPERS["ALL_FINDINGS"]
 COMPARISON = {"first": "pretrain/a", "second": "mtf/b", "metric": "t0/acc"}
 BITS = {"name": "bits", "metric": "t0/bits_per_byte"}
 
@@ -45,6 +45,10 @@ def test_a_comparison_without_a_proxy_is_asked_on_its_metric():
         ([finding(primary=[BITS | {"metric": "t0/bits"}])], "measure of t0"),
         ([finding(primary=[BITS], within=1)], "both or neither"),
         ([finding() | {"comparisons": [COMPARISON, COMPARISON | {"primary": [BITS]}]}], "Give all the same"),
+        ([finding(scope={"prompts": "worst"})], "median"),
+        ([finding(scope={"sets": ["rte"]}, metric="heldout/accuracy")], "has no sets or prompts"),
+        ([finding(scope={"against": "eai"}, second="chance")], "for two models"),
+        ([finding(scope={"against": "eai"}, metric="t0/bits_per_byte")], "cannot compare prompts"),
         ([finding(within=0)], "must be above 0"),
         ([finding(within=1, proxy="t0/logprob")], "both or neither"),
         ([finding(within=1, metric="speedup/final")], "Leave out within"),
@@ -67,12 +71,26 @@ def test_the_papers_findings_are_plain_json_and_all_there():
 
 
 def test_the_papers_numbers_bear_out_its_own_claims():
-    for comparison in (comparison for each in read_findings(FINDINGS) for comparison in each.comparisons):
+    findings = read_findings(ALL_FINDINGS)
+    (denial,) = (each for each in findings if each.denies)
+    assert [first > second for first, second in (x.paper for x in denial.comparisons)] == [True, False, False]
+    for comparison in (comparison for each in findings if each is not denial for comparison in each.comparisons):
         match comparison.paper:
             case (speedup,):
                 assert speedup > 1
             case (first, second):
                 assert first > second if comparison.within is None else abs(first - second) <= comparison.within
+
+
+@pytest.mark.parametrize("statistics", ["holm", "bonferroni"])
+@pytest.mark.parametrize(
+    ("second", "verdict"), [(3, Verdict.CONTRADICTED), (0, Verdict.NOT_RESOLVED), (-3, Verdict.REPRODUCED)]
+)
+def test_a_finding_that_denies_its_comparisons_is_reproduced_when_one_of_them_fails(statistics, second, verdict):
+    denial = finding() | {"denies": True, "comparisons": [COMPARISON, COMPARISON | {"first": "pretrain/c"}]}
+    leads = {"pretrain/a": PairedDifference(3, 2, 4), "pretrain/c": PairedDifference(second, second - 1, second + 1)}
+    found = judge(read_findings([denial]), lambda question, _: leads[question.first], statistics=statistics)
+    assert found.findings == {"1": verdict}
 
 
 def test_a_wider_lead_does_not_contradict_that_a_model_is_best():
@@ -93,6 +111,10 @@ def test_the_numbers_are_those_of_the_papers_tables(shared_data):
         "extend_mtf": "pretrain_219B+mtf_13B",
         "extend_nd_mtf": "pretrain_219B+mtf_as_ND_13B",
         "adapt_mtf": "pretrain_168B+adapt_ND_MLM_51B+mtf_as_ND_13B",
+        "budget_50": "pretrain_84B",
+        "mtf_50": "pretrain_84B+mtf_13B",
+        "mtf_25": "pretrain_42B+mtf_13B",
+        "lm_adapt_mtf": "pretrain_38B+adapt_LM_4B+mtf_13B",
     }
     rows = {(row["stage"], f"{row['architecture']}:{row['objective']}"): row for row in tables["rows"]}
     speedups = {(row["start"], row["from_scratch_baseline"]): row["speedup"] for row in tables["adaptation_speedups"]}
@@ -105,12 +127,12 @@ def test_the_numbers_are_those_of_the_papers_tables(shared_data):
             return rows["chance", "None:None"]
         return rows["pretrain_84B" if half_way else stages[model.partition("/")[0]], cell(model)]
 
-    for each in read_findings(FINDINGS):
+    for each in (*read_findings(FINDINGS), *read_findings(ALL_FINDINGS)):
         for comparison in each.comparisons:
             models, source = (comparison.first, comparison.second), comparison.question().source
             if source == "speedup":
                 assert comparison.paper == (speedups[tuple(map(cell, models))],)
-            elif each.name == "12":
+            elif each.name in ("12", "13", "14a", "14b"):
                 assert comparison.paper == ()
             else:
                 assert comparison.paper == tuple(row(model, each.name == "3")[source] for model in models)

@@ -92,14 +92,16 @@ def test_a_grid_file_is_named_after_itself(tmp_path):
         load_grid(other)
 
 
-@pytest.mark.parametrize("size", ["demo", "cpu", "gpu", "paper"])
+@pytest.mark.parametrize("size", ["demo", "cpu", "overnight", "gpu", "paper"])
 def test_wang2022_trains_and_evaluates_every_model_that_its_findings_name(size):
     grid = load_grid(f"wang2022:{size}")
     cells = {"pretrain": [cell_name(cell) for cell in grid.cell_values()]}
-    for stage in grid.stages:
+    for stage in grid.every_stage:
         cells[stage.name] = stage.select(cells[stage.after])
     unevaluated = {stage.name for stage in grid.stages if not stage.evaluate}
     for comparison in (each for finding in read_findings(grid.findings) for each in finding.comparisons):
         for stage, cell in (model.split("/") for model in {comparison.first, comparison.second} - {CHANCE}):
             assert cell in cells[stage]
             assert stage not in unevaluated or comparison.question().source not in grid.suites
+    uncovered = [finding["name"] for finding in grid.findings if "not_covered" in finding]
+    assert uncovered == (["7", "11", "13", "14"] if size in ("demo", "cpu") else [])

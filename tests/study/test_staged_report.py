@@ -220,3 +220,34 @@ def test_a_malformed_finding_in_a_folder_is_refused(tmp_path, capsys):
     dataclasses.replace(sweep, findings=({"name": "1"},)).save()
     assert main(["report", str(tmp_path)]) == 2
     assert "findings[0]: It lacks a name or a claim" in capsys.readouterr().err
+
+
+def test_a_scope_compares_prompts_and_sets(tmp_path):
+    one, other = f"mtf/{T5}", f"mtf/{GPT}"
+    scopes = {
+        "mean": (one, {"against": "t0", "prompts": "mean"}),
+        "best": (one, {"against": "t0", "prompts": "best"}),
+        "one set": (other, {"sets": ["rte", "absent"]}),
+        "minus": (other, {"sets": ["rte"], "minus": ["hellaswag"]}),
+        "none": (other, {"sets": ["absent"]}),
+    }
+    findings = [finding(name, one, second, "eai/acc", scope=scope) for name, (second, scope) in scopes.items()]
+    sweep = write_staged_sweep(tmp_path, findings, seeds=[0, 1])
+    (tmp_path / "verdicts.csv").write_text(spreadsheets.verdicts(collect([tmp_path])))
+    rows = {row["finding"]: row for row in read_csv(tmp_path / "verdicts.csv")}
+
+    def score(cell, suite, sets, reduce=np.mean):
+        runs = [sweep.run(x) for x in sweep.entries if (x.stage, x.cell) == ("mtf", cell)]
+        results = [x for run in runs for x in read_results(run) if x.name == suite]
+        prompts = [result.sets[name].prompts.values() for result in results for name in sets]
+        return 100 * np.mean([reduce([examples["acc"].mean() for examples in each]) for each in prompts])
+
+    def lead(sets):
+        return score(T5, "eai", sets) - score(GPT, "eai", sets)
+
+    both = ["rte", "hellaswag"]
+    for name, reduce in (("mean", np.mean), ("best", np.max)):
+        assert float(rows[name]["lead"]) == pytest.approx(score(T5, "eai", both) - score(T5, "t0", both, reduce))
+    assert float(rows["one set"]["lead"]) == pytest.approx(lead(["rte"]))
+    assert float(rows["minus"]["lead"]) == pytest.approx(lead(["rte"]) - lead(["hellaswag"]))
+    assert (rows["minus"]["scope"], rows["none"]["verdict"]) == ("on rte; minus hellaswag", "not run")

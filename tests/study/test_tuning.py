@@ -7,12 +7,14 @@ import shutil
 
 import pytest
 
-from t5x_like import Downstream, Grid, status, sweep
+from t5x_like import Downstream, Finetune, Grid, status, sweep
 from t5x_like.errors import UserError
 from t5x_like.finetuning.task_kind import TaskKind
+from t5x_like.runtime.run_folder import RunFolder
 from t5x_like.study.analysis.runs import collect
 from t5x_like.study.report.sections import stages
 from t5x_like.study.sweep import claims, lr_search
+from t5x_like.study.sweep.agenda import rounds
 from t5x_like.study.sweep.folder import SweepFolder
 from t5x_like.study.sweep.rate_trials import RateTrials, TrialScore, search
 from t5x_like.study.sweep.recipes import recipes_of
@@ -66,7 +68,7 @@ def test_a_metric_has_its_direction_and_the_loss_breaks_its_ties():
 
 
 def test_an_extension_shows_in_the_plan_the_status_and_the_report(quick, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(lr_search, "_text_score", lambda job, path: 1 / job.config.train.learning_rate)
+    monkeypatch.setattr(lr_search, "_text_score", lambda job, *_: 1 / job.config.train.learning_rate)
     grid = Grid({}, seeds=[0], learning_rates=[0.01, 0.02], extend_rates=2)
     plan = sweep(grid, None, quick, dry_run=True)
     assert (plan["runs"], plan["possible_trials"], plan["possible_flops"]) == (2, 2, plan["flops"])
@@ -175,3 +177,50 @@ def test_a_mistake_in_tuning_stops_the_plan(quick, task, changes, fields, messag
 def test_the_validation_file_is_refused_for_tuning(quick, task):
     with pytest.raises(UserError, match="validation file too"):
         recipes_of(Grid({}, stages=[dataclasses.replace(task, tuning=task.task["validation"])]), quick)
+
+
+def test_multitask_finetuning_picks_its_rate_on_the_mixtures_loss_and_another_stage_takes_it(
+    quick, task_data, tmp_path
+):
+    shutil.copy(task_data / "moods/train.jsonl", task_data / "moods/validation.jsonl")
+    rows = {"train.steps": 5, "data.input_length": 24, "data.target_length": 8}
+    tuned = Finetune("mtf", sets=["moods"], learning_rates=[1e-9, 0.03], overrides=rows)
+    again = dataclasses.replace(tuned, name="again", learning_rates=(), rate_from="mtf")
+    grid = Grid({}, seeds=[0], stages=[tuned, again], suites=["quiz"], limit={"qu*": 3})
+    assert [x.stages[-2] for x in rounds(grid, quick, data=task_data)] == ["pretrain", "mtf", "again"]
+    path = tmp_path / "study"
+    assert sweep(grid, path, quick, data=task_data, stages=["again", "evaluate"])[:3] == (3, 0, {})
+
+    trials, runs = (
+        SweepFolder.open(path).trials_of("base", "mtf"),
+        [path / f"base/{x}/seed-0" for x in ("mtf", "again")],
+    )
+    assert (trials.picked, trials.metric) == (0.03, "heldout_loss") and trials.scores[1] < trials.scores[0]
+    assert [RunFolder(run).last_metrics()["heldout_loss"] for run in runs] == [trials.scores[1]] * 2
+    assert {cell.finished[0].suites["quiz"].limit for cell in collect([path]).models} == {3}
+    with pytest.raises(UserError, match="would now be picked from"):
+        other = dataclasses.replace(tuned, learning_rates=[0.03, 0.1])
+        sweep(dataclasses.replace(grid, stages=[other]), path, quick, data=task_data)
+
+
+def test_a_mixture_without_validation_rows_cannot_be_tuned_and_nothing_takes_its_rate(quick, task_data, tmp_path):
+    tuned = Finetune("mtf", sets=["moods"], learning_rates=[0.01, 0.03])
+    grid = Grid({}, seeds=[0], stages=[tuned, Finetune("again", sets=["moods"], rate_from="mtf")])
+    own, other = sweep(grid, tmp_path / "study", quick, data=task_data).failed.values()
+    assert "no validation split" in own and "has picked none" in other
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        ({"rate_from": "pretrain"}, "earlier stage with learning_rates"),
+        ({"rate_from": "mtf", "learning_rates": [0.1]}, "both learning_rates and rate_from"),
+        ({"rate_from": "mtf", "overrides": {"train.learning_rate": 0.1}}, "both rate_from and train.learning_rate"),
+        ({"rate_from": "mtf"}, "which has no prefix_lm"),
+        ({"limit": {"moods": 0}}, "at least 1"),
+    ],
+)
+def test_a_rate_that_no_stage_would_pick_is_refused(quick, later, message):
+    with pytest.raises(UserError, match=message):
+        chain = [Finetune("mtf", cells=["lm"], learning_rates=[0.01, 0.03]), Finetune("again", **later)]
+        recipes_of(Grid({"objective": ["lm", "prefix_lm"]}, stages=chain), quick)

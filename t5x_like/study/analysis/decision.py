@@ -42,6 +42,7 @@ class BudgetRanking:
     standings: list[Standing]
     pairs: int  # Of the cells that have a score both here and at the largest budget.
     pairs_agreeing: int  # In the same order at both, or tied at both.
+    match: str = ""  # What the cells have equal, if that is not what the grid matches. `share` is then 1.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Decision:
     public: dict[str, UseScore]  # Scores on the cells' examples, or why there can be none.
     budgets: list[BudgetRanking]  # Smallest first, with the whole budget among them. Empty without branches.
     unscored: dict[Cell, str] = dataclasses.field(default_factory=dict)  # Why a cell that could has no score.
+    rematched: BudgetRanking | None = None  # With equal FLOPs in the place of equal tokens, or the other way round.
 
     @property
     def best(self) -> Standing | None:
@@ -87,7 +89,7 @@ def decisions(sweep: Sweep) -> list[Decision]:
     if not sweep.folder.uses:
         return []
     stages = dict.fromkeys(sweep.folder.uses, sweep.stage(PRETRAIN))
-    stages |= {stage.name: stage for stage in _tasks(sweep) if sweep.stage(stage.after).share is None}
+    stages |= {stage.name: stage for stage in _tasks(sweep) if not sweep.is_repeat(stage)}
     return [_decide(sweep, use, stage) for use, stage in stages.items()]
 
 
@@ -99,15 +101,16 @@ def _decide(sweep: Sweep, use: str, stage: StageRecord) -> Decision:
     records = use_records(sweep, stage, use)
     sample = records.sample or UseScore(use)
     measure = Measure(use, sample.metric, "", sample.lower_is_better, sample.percent)
-    standings = _standings(records, measure)
+    standings = _standings(records, measure, _flops(sweep, sweep.stage(PRETRAIN)))
 
     scratch: dict[Cell, tuple[Estimate, Estimate]] = {}
     for control in (x for x in sweep.folder.stages if x.control_of == stage.name):
         scratch |= _added(records, use_records(sweep, control, use, sample), measure)
-    early = {
-        share: _standings(use_records(sweep, branch, use, sample), measure, share)
-        for share, branch in _branches(sweep, stage).items()
-    }
+    others = []
+    for branch, repeat in _branches(sweep, stage):
+        found = _standings(use_records(sweep, repeat, use, sample), measure, _flops(sweep, branch))
+        others.append(BudgetRanking(branch.share or 1.0, found, *agreement(found, standings), branch.match))
+    early = sorted((at for at in others if not at.match), key=lambda at: at.share)
     public = {name: _comparable(uses[use], sample) for name, uses in sweep.public.items() if use in uses}
     return Decision(
         use=stage.title or use,
@@ -118,7 +121,8 @@ def _decide(sweep: Sweep, use: str, stage: StageRecord) -> Decision:
         baseline_name=sample.baseline,
         scratch=scratch,
         public=public,
-        budgets=_budgets(early | {1.0: standings}) if early else [],
+        budgets=[*early, BudgetRanking(1.0, standings, *agreement(standings, standings))] if early else [],
+        rematched=next((at for at in others if at.match), None),
         unscored=records.unscored,
     )
 
@@ -129,7 +133,13 @@ def _comparable(public: UseScore, like: UseScore) -> UseScore:
     return UseScore(public.use, cannot="It has no score on the same examples as the cells.")
 
 
-def _standings(records: UseRecords, measure: Measure, share: float = 1) -> list[Standing]:
+def _flops(sweep: Sweep, pretraining: StageRecord) -> dict[str, float]:
+    """Gives what each cell's pretraining cost at one of its budgets, by the cell's name."""
+    stage, share = (PRETRAIN, pretraining.share) if pretraining.share else (pretraining.name, 1)
+    return {cell.name: share * cell.budget["flops"] for cell in sweep.models if cell.stage == stage and cell.record}
+
+
+def _standings(records: UseRecords, measure: Measure, flops: Mapping[str, float]) -> list[Standing]:
     scores = {cell: scores_of(seeds) for cell, seeds in records.scored.items()}
     found = []
     for cell, seeds in records.scored.items():
@@ -143,7 +153,7 @@ def _standings(records: UseRecords, measure: Measure, share: float = 1) -> list[
             behind=None,
             method=next(iter(seeds.values())).method,
             serving=next((record.serving for record in seeds.values() if record.serving), None),
-            train_flops=share * cell.budget["flops"] if cell.record else math.nan,
+            train_flops=flops.get(cell.name, math.nan),
             seeds=len(seeds),
             baseline=baseline,
             beats_baseline=beats and not is_tie(estimate.mean, baseline),
@@ -188,19 +198,12 @@ def _added(pretrained: UseRecords, controls: UseRecords, measure: Measure) -> di
     }
 
 
-def _branches(sweep: Sweep, stage: StageRecord) -> dict[float, StageRecord]:
-    """By share of the budget, the stages that repeat `stage` on runs that were finished early."""
+def _branches(sweep: Sweep, stage: StageRecord) -> list[tuple[StageRecord, StageRecord]]:
+    """Pairs each of pretraining's other budgets with the stage that repeats `stage` at it."""
     if stage.kind != "downstream":
-        return {x.share: x for x in sweep.folder.stages if x.share is not None and x.kind != "downstream"}
+        return [(x, x) for x in sweep.folder.stages if x.is_other_budget]
     repeats = [x for x in _tasks(sweep) if (x.title or x.name) == (stage.title or stage.name)]
-    return {share: x for x in repeats if (share := sweep.stage(x.after).share) is not None}
-
-
-def _budgets(standings: Mapping[float, list[Standing]]) -> list[BudgetRanking]:
-    largest = standings[max(standings)]
-    return [
-        BudgetRanking(share, standings[share], *agreement(standings[share], largest)) for share in sorted(standings)
-    ]
+    return [(sweep.stage(x.after), x) for x in repeats if sweep.is_repeat(x)]
 
 
 def agreement(small: Sequence[Standing], large: Sequence[Standing]) -> tuple[int, int]:

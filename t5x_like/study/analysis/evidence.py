@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from t5x_like.study.analysis.power import token_multiple
 from t5x_like.study.analysis.runs import Cell, Sweep
 from t5x_like.study.analysis.speedup import Curves, Speedup, final_speedup, reached_speedup
 from t5x_like.study.analysis.statistics import Score, Spread, near_chance, spread
+from t5x_like.study.analysis.suite_scores import SuiteScores
 from t5x_like.study.analysis.verdicts import Judgment, PairedDifference, judge
 from t5x_like.study.findings import CHANCE, HELDOUT, HOLM, SPEEDUP, Question, columns
 
@@ -97,7 +98,9 @@ class Evidence:
         cells = [self._model(name) for name in (question.first, question.second) if name != CHANCE]
         if question.source == HELDOUT and len({cell.probe for cell in cells}) > 1:
             raise _Unanswered("The two were scored on different held-out texts.")
-        by_seed, levels = zip(*(self._scores(cell, question.source, measure) for cell in cells), strict=True)
+        sources = question.source, question.scope.against or question.source
+        scored = (self._scores(cell, source, question) for cell, source in zip(cells, sources, strict=False))
+        by_seed, levels = zip(*scored, strict=True)
         if not (seeds := sorted(set.intersection(*map(set, by_seed)))):
             raise _Unanswered("No seed has a score for both.")
         sides, chance = [[scores[seed] for seed in seeds] for scores in by_seed], levels[0]
@@ -125,18 +128,33 @@ class Evidence:
 
         return Answer(project(len(seeds), 1), len(seeds), project, tuple(means), tuple(at_chance))
 
-    def _scores(self, cell: Cell, source: str, measure: Measure) -> tuple[dict[int, Score], float | None]:
+    def _scores(self, cell: Cell, source: str, question: Question) -> tuple[dict[int, Score], float | None]:
         """By seed, with the chance level."""
+        measure, scope = measure_of(question), question.scope
         if source == HELDOUT:
             if cell.probe is None:
                 raise _Unanswered(f"The stage {cell.stage} has no held-out text.")
             choices = next(run.evaluation["choices"] for run in cell.finished if run.evaluation)
             return cell.scores(measure), 1 / choices if measure.percent else None
-        if (suite := self.sweep.suite(source)) is None:
-            raise _Unanswered(f"The suite {source} was not evaluated.")
-        if not (scores := cell.suite_scores(source, measure)):
-            raise _Unanswered(f"{cell.stage}/{cell.name} has no {source}/{measure.key}.")
-        return scores, suite.chance(measure)
+        shared = self._suite(question.source).sets.keys() & self._suite(scope.against or source).sets.keys()
+
+        def on(names: Collection[str]) -> dict[int, Score]:
+            if not (sets := shared.intersection(names)):
+                raise _Unanswered(f"The sets to compare on are not among those of {source} that were scored.")
+            runs = {run.entry.seed: run.suites[source].only(sets) for run in cell.finished if source in run.suites}
+            if not (scores := {seed: x for seed, own in runs.items() if (x := own.score(measure, scope.prompts))}):
+                raise _Unanswered(f"{cell.stage}/{cell.name} has no {source}/{measure.key}.")
+            return scores
+
+        scores = on(scope.sets or shared)
+        if scope.minus:
+            return {seed: scores[seed] - score for seed, score in on(scope.minus).items()}, None
+        return scores, self._suite(source).only(shared.intersection(scope.sets or shared)).chance(measure)
+
+    def _suite(self, name: str) -> SuiteScores:
+        if (suite := self.sweep.suite(name)) is None:
+            raise _Unanswered(f"The suite {name} was not evaluated.")
+        return suite
 
     def _model(self, name: str) -> Cell:
         cells = self.sweep.named(name)

@@ -175,7 +175,7 @@ class Sweep:
 
     def is_repeat(self, stage: StageRecord) -> bool:
         """Says whether a stage does another's task again, from random weights or at another budget."""
-        return bool(stage.control_of) or self.stage(stage.after).share is not None
+        return bool(stage.control_of) or self.stage(stage.after).is_other_budget
 
     def suite(self, name: str) -> SuiteScores | None:
         """Any run's scores, for what all share: the sets, their sizes and chance."""

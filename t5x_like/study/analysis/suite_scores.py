@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from t5x_like.evaluation.bootstrap import draws
-from t5x_like.evaluation.results import Result, SetResult, aggregate
+from t5x_like.evaluation.results import Result, SetResult, aggregate, prompt_scores
 from t5x_like.study.analysis.measures import (
     ANSWER_BITS,
     CHOICE_ACCURACY,
@@ -30,6 +30,7 @@ class SetScores:
     chance: float | None
     examples: int
     prompts: int
+    over_prompts: dict[tuple[Measure, str], Score] = dataclasses.field(default_factory=dict)  # Their mean, and the best.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,13 @@ class SuiteScores:
     def having(self, measure: Measure) -> list[SetScores]:
         return [found for found in self.sets.values() if measure in found.scores]
 
-    def score(self, measure: Measure) -> Score | None:
-        return _mean(scores) if (scores := [found.scores[measure] for found in self.having(measure)]) else None
+    def score(self, measure: Measure, prompts: str = "median") -> Score | None:
+        scores = [x.over_prompts.get((measure, prompts), x.scores[measure]) for x in self.having(measure)]
+        return _mean(scores) if scores else None
+
+    def only(self, names: Collection[str]) -> "SuiteScores":
+        """Leaves out all sets but these."""
+        return dataclasses.replace(self, sets={name: found for name, found in self.sets.items() if name in names})
 
     def chance(self, measure: Measure) -> float | None:
         levels = [found.chance for found in self.having(measure) if found.chance is not None]
@@ -81,7 +87,12 @@ def _set_scores(name: str, result: SetResult) -> SetScores:
     scores = {measure: score(result.table(measure.key)) for measure in SUITE_MEASURES if result.has(measure.key)}
     if result.has("logprob"):
         scores[ANSWER_BITS] = score(-result.table("logprob") / math.log(2), result.table("bytes"))
-    return SetScores(scores, result.chance, examples, len(result.prompts))
+    over_prompts = {}
+    for measure in (x for x in _HAVE_CHANCE if x in scores and len(result.prompts) > 1):
+        each = prompt_scores(result.table(measure.key), weights[name])
+        for way, found in {"mean": np.nanmean(each, axis=-1), "best": np.nanmax(each, axis=-1)}.items():
+            over_prompts[measure, way] = Score(float(found[0]), found[1:], examples)
+    return SetScores(scores, result.chance, examples, len(result.prompts), over_prompts)
 
 
 def _mean(scores: Sequence[Score]) -> Score:

@@ -21,6 +21,9 @@ class Verdict(enum.StrEnum):
     NOT_COVERED = "not covered"
 
 
+_OPPOSITE = {Verdict.REPRODUCED: Verdict.CONTRADICTED, Verdict.CONTRADICTED: Verdict.REPRODUCED}
+
+
 class PairedDifference(NamedTuple):
     """How much better the first of two models is. One seed leaves both ends of the interval infinite."""
 
@@ -58,7 +61,13 @@ def judge(findings: Sequence[Finding], lead: _Lead, column: str = METRIC, statis
     asked = {finding.name: finding.questions(column) for finding in findings}
     questions = dict.fromkeys(question for group in asked.values() for question in group)
     answered = {question: found for question in questions if (found := lead(question, 1 - ERROR_RATE)) is not None}
-    return (_holm if statistics == HOLM else _bonferroni)(asked, answered, lead)
+    judgment = (_holm if statistics == HOLM else _bonferroni)(asked, answered, lead)
+    return judgment._replace(findings={x.name: for_finding(x, judgment.findings[x.name]) for x in findings})
+
+
+def for_finding(finding: Finding, verdict: Verdict) -> Verdict:
+    """Turns a verdict on comparisons into one on their finding, which may deny them."""
+    return _OPPOSITE.get(verdict, verdict) if finding.denies else verdict
 
 
 def _bonferroni(asked: _Asked, answered: Mapping[Question, PairedDifference], lead: _Lead) -> Judgment:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from t5x_like.study.analysis.runs import Study
 from t5x_like.study.report.document import Block, Document, Group, Paragraph, Section
-from t5x_like.study.report.sections import SECTIONS, budgets, choice, curves, headline, runs, uses
+from t5x_like.study.report.sections import SECTIONS, budgets, choice, curves, findings, headline, runs, uses
 from t5x_like.study.report.sections.batches import section as batch_section
 from t5x_like.study.report.use_sheets import Decided
 
@@ -17,7 +17,7 @@ def document(study: Study, decided: Decided, show_batches: bool) -> Document:
     if not decided:
         return Document(title, list(written.values()))
 
-    failures = written.pop(runs.without_result, None)
+    failures, verdicts = (written.pop(describe, None) for describe in (runs.without_result, findings.overview))
     written[headline.section] = Section("Held-out text in brief", written[headline.section].blocks)
     details = list(written.values())
     choices, evidence = [], []
@@ -29,9 +29,10 @@ def document(study: Study, decided: Decided, show_batches: bool) -> Document:
             uses.pretraining(decisions, where),
             uses.costs(sweep, decisions, where, number),
             budgets.rankings(sweep, decisions, where),
+            budgets.rematched(sweep, decisions, where),
             budgets.larger(sweep, decisions, where),
         ]
-    shown = [*choices, failures, _warnings(details), *evidence]
+    shown = [*choices, failures, verdicts, _warnings(details), *evidence]
     return Document(title, [section for section in shown if section], details)
 
 

@@ -26,7 +26,7 @@ _VERDICTS = [
     *("paper_first", "paper_second", "ours_first", "ours_second", "first_at_chance", "second_at_chance", "lead"),
     *("paper_speedup", "speedup", "speedup_is", "low", "high", "confidence", "reason"),
     *("seeds_needed", "examples_times", "would_be", "gap_may_be_noise", "obstacle", "tokens_times", "tokens_unknown"),
-    "statistics",
+    *("statistics", "scope", "finding_denies"),
 ]
 
 
@@ -87,11 +87,13 @@ def verdicts(study: Study) -> str:
     for sweep in study.sweeps:
         evidence = Evidence(sweep)
         for finding, (column, judgment) in itertools.product(sweep.findings, evidence.judgments.items()):
-            about = {"sweep": sweep.label, "finding": finding.name, "judged_on": column, "statistics": sweep.statistics}
-            about["finding_verdict"] = judgment.findings[finding.name].value
+            about: dict[str, Any] = {"sweep": sweep.label, "finding": finding.name, "judged_on": column}
+            about["statistics"] = sweep.statistics
+            about |= {"finding_verdict": judgment.findings[finding.name].value, "finding_denies": finding.denies}
             rows += [about | {"reason": finding.not_covered}] if finding.not_covered else []
             for comparison, question in zip(finding.comparisons, finding.questions(column), strict=False):
                 row = about | dataclasses.asdict(question) | {"verdict": judgment.questions[question].value}
+                row["scope"] = str(question.scope)
                 if question == comparison.question():
                     names = ["paper_speedup"] if len(comparison.paper) == 1 else ["paper_first", "paper_second"]
                     row |= zip(names, comparison.paper, strict=False)

@@ -20,7 +20,7 @@ _RECOMMENDATIONS = [
 _USES = [
     *("sweep", "use", "cell", "status", "budget_share", "metric", "seeds", "score", "low", "high", "baseline"),
     *("beats_baseline", "behind", "behind_low", "behind_high", "scratch", "gain", "gain_low", "gain_high"),
-    *(*_COSTS, "pairs", "pairs_agreeing", "method", "reason"),
+    *(*_COSTS, "pairs", "pairs_agreeing", "method", "reason", "equal"),
 ]
 
 
@@ -55,8 +55,9 @@ def _rows(decision: Decision) -> Iterator[dict[str, Any]]:
         yield row
     for status, reasons in (("cannot", decision.cannot), ("unscored", decision.unscored)):
         yield from ({"cell": x.name, "status": status, "budget_share": 1, "reason": why} for x, why in reasons.items())
-    for at in (at for at in decision.budgets if at.share != 1):
-        about = {"budget_share": at.share, "pairs": at.pairs, "pairs_agreeing": at.pairs_agreeing}
+    for at in filter(None, [*(at for at in decision.budgets if at.share != 1), decision.rematched]):
+        about: dict[str, Any] = {"pairs": at.pairs, "pairs_agreeing": at.pairs_agreeing}
+        about |= {"equal": at.match} if at.match else {"budget_share": at.share}
         yield from (_scored(decision, standing) | about for standing in at.standings)
     for name, record in decision.public.items():
         row = {"cell": words.without_root(name), "status": "public", "method": record.method, "reason": record.cannot}

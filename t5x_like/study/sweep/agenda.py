@@ -41,7 +41,7 @@ class Agenda:
         for stage in grid.every_stage:
             if stage.name not in wanted:
                 skipped[stage.name] = NOT_CHOSEN
-            elif stage.after in skipped or (not data and stage.name in users):
+            elif skipped.keys() & stage.record.waits_for or (not data and stage.name in users):
                 skipped[stage.name] = NO_DATA
         if grid.suites and not (EVALUATE in wanted and (data or all(map(is_users_file, grid.suites)))):
             skipped[EVALUATE] = NO_DATA if EVALUATE in wanted else NOT_CHOSEN
@@ -118,7 +118,7 @@ def rounds(
     schedule, depths = Agenda.of(grid, overrides or {}, data, stages), {PRETRAIN: 0}
     for stage in schedule.grid.every_stage:
         if stage.name not in schedule.skipped:
-            depths[stage.name] = depths[stage.after] + 1
+            depths[stage.name] = max(depths[name] for name in stage.record.waits_for) + 1
     found = []
     for depth in range(max(depths.values()) + 1):
         names = [name for name in depths if depths[name] <= depth] + [EVALUATE] * schedule.evaluates

@@ -79,7 +79,9 @@ class StageRecord:
     title: str = ""  # Of a downstream task, if that is not its name.
     control_of: str = ""  # The downstream stage that this one repeats from random weights.
     share: float | None = None  # Of the whole budget, if its runs are pretraining's, finished early.
-    learning_rates: tuple[float, ...] = ()  # That each cell tries on a downstream task.
+    learning_rates: tuple[float, ...] = ()  # That each cell tries in finetuning.
+    rate_from: str = ""  # The stage whose picks it takes instead.
+    match: str = ""  # Tokens or flops, if its runs are pretraining's, finished at the first cell's budget of those.
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "StageRecord":
@@ -90,6 +92,16 @@ class StageRecord:
     @property
     def finetunes(self) -> bool:
         return self.kind in ("finetune", "downstream")
+
+    @property
+    def is_other_budget(self) -> bool:
+        """Whether its runs are those of every cell's pretraining, finished at another budget."""
+        return self.share is not None or bool(self.match)
+
+    @property
+    def waits_for(self) -> list[str]:
+        """The stages whose runs must come first."""
+        return [name for name in (self.after, self.rate_from) if name]
 
 
 @dataclasses.dataclass(frozen=True)

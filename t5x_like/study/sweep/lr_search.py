@@ -40,9 +40,11 @@ def spare_probe(job: Job) -> continuation.Probe:
     return dataclasses.replace(both, pairs=spare)
 
 
-def try_rate(trial: RunFolder, rate: float, job: Job) -> None:
+def try_rate(trial: RunFolder, rate: float, job: Job, stage: str = PRETRAIN) -> None:
     """Trains a job at one learning rate, and records its score. A task's job has the examples to be judged on."""
     job = _at(rate, job)
+    if stage != PRETRAIN and not job.task and not job.loader.data_source.has_validation:
+        raise UserError(f"The data of the stage {stage} has no validation split to pick a learning rate on. Add one.")
     log.info(f"Trying the learning rate {rate:g}: {trial.path}")
     try:
         train(job, trial.path)
@@ -50,15 +52,15 @@ def try_rate(trial: RunFolder, rate: float, job: Job) -> None:
         log.warning(f"{trial.path}: {error}")
         scores: dict[str, float] = {}
     else:
-        scores = _task_scores(job, trial) if job.tuning else {"score": _text_score(job, trial)}
+        scores = _task_scores(job, trial) if job.tuning else {"score": _text_score(job, trial, stage)}
     record: dict[str, Any] = {"score": None}
     record |= {name: value for name, value in scores.items() if math.isfinite(value)}
-    record |= _judged_by(job) | {"config": job.config.to_dict(), "data": job.loader.data_source.fingerprint}
+    record |= _judged_by(job, stage) | {"config": job.config.to_dict(), "data": job.loader.data_source.fingerprint}
     if hosts.is_leader():
         write_record(score_file(trial), record, FORMAT_VERSION)
 
 
-def is_scored(trial: RunFolder, rate: float, job_of: Callable[[], Job]) -> bool:
+def is_scored(trial: RunFolder, rate: float, job_of: Callable[[], Job], stage: str = PRETRAIN) -> bool:
     """Says whether a trial has its score.
 
     The job is made only if there is a score to check, since waiting workers ask often.
@@ -71,7 +73,8 @@ def is_scored(trial: RunFolder, rate: float, job_of: Callable[[], Job]) -> bool:
         return False
     (score, old, data), job = found, _at(rate, job_of())
     same = old.heldout == job.config.heldout and data == job.loader.data_source.fingerprint
-    return same and _judged_by(job).items() <= vars(score).items() and not resuming.differences(old, job.config)
+    same = same and _judged_by(job, stage).items() <= vars(score).items()
+    return same and not resuming.differences(old, job.config)
 
 
 def pick_rate(folder: SweepFolder, entry: RunEntry, job: Job, tried: Mapping[float, RunFolder]) -> None:
@@ -108,7 +111,7 @@ def check_trials(
     trials, steps = folder.trials_of(cell, stage), job.config.train.steps
     if trials is None and not begun:
         return
-    if trials and not job.task and trials.steps < steps and decay_start(job.config.train):
+    if trials and stage == PRETRAIN and trials.steps < steps and decay_start(job.config.train):
         steps = trials.steps  # An extension keeps the rate that its run has held.
     was = (trials.rates, trials.steps) if trials else None
     now = (list(search(rates, extend_rates, trials.score_at)) if trials else sorted(rates), steps) if rates else None
@@ -119,7 +122,7 @@ def check_trials(
             f"The learning rate of {place} was {old}, and would now be {new}. "
             "Restore the old values, or choose another folder."
         )
-    if trials and not _judged_by(job).items() <= vars(trials).items():
+    if trials and not _judged_by(job, stage).items() <= vars(trials).items():
         raise UserError(
             f"The learning rate of {place} was picked by {trials.metric}, and the first metric or the tuning examples "
             "have changed since. Restore them, or choose another folder."
@@ -130,10 +133,15 @@ def _at(rate: float, job: Job) -> Job:
     return dataclasses.replace(job, config=job.config.override({"train.learning_rate": rate}))
 
 
-def _judged_by(job: Job) -> dict[str, Any]:
+def _is_judged_by_loss(job: Job, stage: str) -> bool:
+    """Finetuning on a mixture has no text to continue, and some models predict no tokens."""
+    return stage != PRETRAIN or not job.model.predicts_tokens
+
+
+def _judged_by(job: Job, stage: str) -> dict[str, Any]:
     """The fields of a `TrialScore` that say how trials are judged, unless that is by bits per byte."""
     if not (tuning := job.tuning):
-        return {} if job.model.predicts_tokens else {"metric": "heldout_loss"}
+        return {"metric": "heldout_loss"} if _is_judged_by_loss(job, stage) else {}
     return {"metric": tuning.metric, "lower_is_better": tuning.lower_is_better, "examples": tuning.fingerprint}
 
 
@@ -143,9 +151,9 @@ def _task_scores(job: Job, trial: RunFolder) -> dict[str, float]:
     return {"score": row[TUNING + job.tuning.metric], "loss": row.get(TUNING + "loss", math.nan)}
 
 
-def _text_score(job: Job, trial: RunFolder) -> float:
-    """Gives bits per byte or, for a model that predicts no tokens, the held-out loss of its own objective."""
-    if not job.model.predicts_tokens:
+def _text_score(job: Job, trial: RunFolder, stage: str) -> float:
+    """Gives bits per byte, or the held-out loss of what the run trained on."""
+    if _is_judged_by_loss(job, stage):
         return hosts.on_leader(trial.last_metrics).get("heldout_loss", math.nan)
     model = load(trial.path, mesh=job.config.mesh)
     formats = continuation.evaluate(model, spare_probe(job), job.loader.applied_objective, accuracy=False)["formats"]

@@ -28,8 +28,7 @@ def job_of(folder: SweepFolder, recipe: Recipe, seed: int) -> Job:
 
 def picked_rate(folder: SweepFolder, recipe: Recipe) -> float | None:
     """Returns the learning rate that trials have picked for a recipe, if any have."""
-    picker = recipe.stage.name if recipe.rates else PRETRAIN
-    trials = folder.trials_of(recipe.cell, picker) if recipe.rates or recipe.picked_rate else None
+    trials = folder.trials_of(recipe.cell, recipe.rate_from) if recipe.rate_from else None
     return trials.picked if trials else None
 
 
@@ -104,7 +103,7 @@ def keep(folder: SweepFolder, schedule: Agenda) -> None:
 def _check(folder: SweepFolder, schedule: Agenda, begun: list[RunEntry], kept: list[RunEntry]) -> None:
     recipes = {(recipe.stage.name, recipe.cell): recipe for recipe in schedule.recipes}
     for recipe in schedule.recipes:
-        if recipe.job and (not recipe.parent or recipe.job.task):
+        if recipe.job and (not recipe.parent or recipe.stage.record.finetunes):
             trial = dataclasses.replace(recipe.job, tuning=recipe.tuning)
             lr_search.check_trials(
                 folder, recipe.cell, trial, recipe.rates, recipe.stage.name, schedule.grid.extend_rates

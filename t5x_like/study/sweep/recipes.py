@@ -18,7 +18,7 @@ from t5x_like.planning.dummy_data import DummyDataSource
 from t5x_like.progress import log, warn_once
 from t5x_like.study.grid import Grid, cell_name
 from t5x_like.study.scaling import FLOPS, Scaling
-from t5x_like.study.stages import Branch, Downstream, Stage
+from t5x_like.study.stages import Branch, Budget, Downstream, Stage
 from t5x_like.study.sweep import budgets
 from t5x_like.study.sweep.folder import PRETRAIN
 from t5x_like.training.branching import branch_step
@@ -49,6 +49,13 @@ class Recipe:
     first_step: int = 0  # Of a branch: the steps that it takes over from pretraining.
 
     @property
+    def rate_from(self) -> str:
+        """The stage whose trials pick its learning rate, if any do. That may be its own."""
+        if self.rates:
+            return self.stage.name
+        return self.stage.record.rate_from or (PRETRAIN if self.picked_rate else "")
+
+    @property
     def lacks_data(self) -> bool:
         return self.job is not None and isinstance(self.job.loader.data_source, DummyDataSource)
 
@@ -61,7 +68,9 @@ def recipes_of(grid: Grid, overrides: Mapping[str, Any], data: Data = None) -> l
     open_data = functools.cache(_open_data)
     recipes = _some_can_train(_pretraining(grid, overrides, open_data), "")
     rates = tuple(sorted(map(float, grid.learning_rates)))
-    recipes = [_saving_for_branches(dataclasses.replace(x, rates=rates), grid.budgets) for x in recipes]
+    recipes = [dataclasses.replace(x, rates=rates, picked_rate=bool(rates)) for x in recipes]
+    lengths = {stage.name: _branch_lengths(recipes, stage) for stage in grid.every_stage if isinstance(stage, Branch)}
+    recipes = [_saving_for_branches(x, [at[x.cell] for at in lengths.values() if x.cell in at]) for x in recipes]
     for stage in grid.every_stage:
         parents = {recipe.cell: recipe for recipe in recipes if recipe.stage.name == stage.after}
         cells = stage.select(list(parents))
@@ -70,8 +79,15 @@ def recipes_of(grid: Grid, overrides: Mapping[str, Any], data: Data = None) -> l
                 continue
             stage = _located(stage, data)
         if isinstance(stage, Branch):
-            recipes += [_branch(parents[cell], stage) for cell in cells]
+            recipes += [_branch(parents[cell], stage, lengths[stage.name].get(cell, 0)) for cell in cells]
             continue
+        if picker := stage.record.rate_from:
+            tuned = [recipe.cell for recipe in recipes if recipe.stage.name == picker]
+            if tuned and (others := [cell for cell in cells if cell not in tuned]):
+                raise UserError(
+                    f"The stage {stage.name} takes its learning rates from {picker}, which has no {others[0]}. "
+                    "Add that cell there, or leave it out here."
+                )
         later = [_later(parents[cell], stage, grid, open_data) for cell in cells]
         recipes += _some_can_train(later, f"In the stage {stage.name}: ")
     return recipes
@@ -127,7 +143,7 @@ def _pretraining(grid: Grid, overrides: Mapping[str, Any], open_data: OpenData) 
     recipes, first, firsts = [], None, dict[int, Job]()
     size = functools.partial(budgets.size_of, grid=grid)
     for named in cells:
-        recipe = Recipe(cell_name(named), named, Stage(PRETRAIN), picked_rate=bool(grid.learning_rates))
+        recipe = Recipe(cell_name(named), named, Stage(PRETRAIN))
         values = grid.changes(named)
         try:
             config = load_config(grid.config, {**grid.overrides, **overrides, **values})
@@ -153,7 +169,7 @@ def _scaled(
     grid: Grid, scaling: Scaling, values: dict[str, Any], overrides: Mapping[str, Any], job_of: budgets.JobOf
 ) -> Recipe:
     """The cell's own FLOPs set its steps, and those its warm-up and learning rate."""
-    recipe = Recipe(cell_name(values), values, Stage(PRETRAIN), picked_rate=bool(grid.learning_rates))
+    recipe = Recipe(cell_name(values), values, Stage(PRETRAIN))
     try:
         config = load_config(grid.config, {**grid.overrides, **overrides, **grid.changes(scaling.changes(values))})
         job = budgets.with_rows(job_of(config), grid.changes(values), job_of)
@@ -171,15 +187,26 @@ def _compare(recipe: Recipe, unit: str, found: int, wanted: int) -> None:
         log.warning(f"{recipe.cell} has {found / wanted:.0%} of the first cell's {unit}, and can come no nearer.")
 
 
-def _branch_steps(job: Job, share: float) -> tuple[int, int]:
-    """Where a branch leaves pretraining, and where it ends."""
-    train = job.config.train
-    steps = max(round(share * train.steps), 1)
-    return branch_step(train, steps, resume_offsets(job)["steps"]), steps
+def _branch_lengths(pretraining: Sequence[Recipe], stage: Branch) -> dict[str, int]:
+    """Gives the steps of a branch, for each of its cells that can train."""
+    jobs = {recipe.cell: recipe.job for recipe in pretraining if recipe.job}
+
+    def share(cell: str) -> float:
+        if isinstance(stage, Budget) and stage.match:
+            return budgets.spent(next(iter(jobs.values())), stage.match) / budgets.spent(jobs[cell], stage.match)
+        return stage.share_of(cell)
+
+    cells = [cell for cell in stage.select([recipe.cell for recipe in pretraining]) if cell in jobs]
+    return {cell: max(round(share(cell) * jobs[cell].config.train.steps), 1) for cell in cells}
 
 
-def _saving_for_branches(recipe: Recipe, shares: Sequence[float]) -> Recipe:
-    if not (shares and (job := recipe.job)):
+def _leaves_at(job: Job, steps: int) -> int:
+    """Gives the step at which a branch of so many steps leaves pretraining."""
+    return branch_step(job.config.train, steps, resume_offsets(job)["steps"])
+
+
+def _saving_for_branches(recipe: Recipe, lengths: Sequence[int]) -> Recipe:
+    if not (lengths and (job := recipe.job)):
         return recipe
     train, before = job.config.train, resume_offsets(job)["steps"]
     if not (decay_start(train, before) or same_rates(train, 2 * train.steps, train.steps, before)):
@@ -187,21 +214,20 @@ def _saving_for_branches(recipe: Recipe, shares: Sequence[float]) -> Recipe:
             f"The grid's budgets branch from a run before its decay, and in {recipe.cell} the learning rate falls from "
             "the warm-up on. Set train.schedule=wsd, with more steps than its warm-up and its decay take."
         )
-    steps = {*job.config.checkpoint.milestones, *(_branch_steps(job, share)[0] for share in shares)} - {0}
+    steps = {*job.config.checkpoint.milestones, *(_leaves_at(job, length) for length in lengths)} - {0}
     config = job.config.override({"checkpoint.milestones": tuple(sorted(steps))})
     return dataclasses.replace(recipe, job=dataclasses.replace(job, config=config))
 
 
-def _branch(parent: Recipe, stage: Branch) -> Recipe:
+def _branch(parent: Recipe, stage: Branch, steps: int) -> Recipe:
     """Its config is that of an unbroken run of its length."""
     recipe = dataclasses.replace(parent, stage=stage, parent=parent, rates=())
     if (job := parent.job) is None:
         return recipe
-    first, steps = _branch_steps(job, stage.share_of(parent.cell))
     if resume_offsets(job)["steps"] + steps <= job.config.train.warmup_steps:
         warn_once(f"The {steps:,} steps of {stage.name} end in the warm-up, with no decay. Lower train.warmup_steps.")
     config = job.config.override({"train.steps": steps, "checkpoint.milestones": ()})
-    return dataclasses.replace(recipe, job=dataclasses.replace(job, config=config), first_step=first)
+    return dataclasses.replace(recipe, job=dataclasses.replace(job, config=config), first_step=_leaves_at(job, steps))
 
 
 def _later(parent: Recipe, stage: Stage, grid: Grid, open_data: OpenData) -> Recipe:

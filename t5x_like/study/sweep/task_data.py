@@ -9,6 +9,7 @@ from pathlib import Path
 from t5x_like.data.sources import StoredDataSource
 from t5x_like.data.tokenizers import Tokenizer
 from t5x_like.data.tokenizers.added_tokens import has_added_tokens
+from t5x_like.evaluation.limits import limit_of
 from t5x_like.evaluation.overlap import overlap
 from t5x_like.evaluation.parts import split_part
 from t5x_like.evaluation.results import Settings
@@ -91,7 +92,7 @@ def check_suites(schedule: Agenda, data: Data, folder: SweepFolder, overlap_chec
         return wanted.items() <= (folder.overlap_checked() or {}).items() and bool(skipped or folder.overlap())
 
     def search() -> None:
-        suites = (load_suite(name, TaskSources(data), Settings(grid.limit))[0] for name in grid.suites)
+        suites = (load_suite(x, TaskSources(data), Settings(limit_of(grid.limit, x)))[0] for x in grid.suites)
         checked = wanted | {"tasks": [task.fingerprint for suite in suites for task in suite.values()]}
         found = folder.overlap() if (folder.overlap_checked() or {}) | {"stamp": stamp} == checked else None
         if not found and not skipped:

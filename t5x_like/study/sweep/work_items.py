@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from t5x_like.errors import UserError
 from t5x_like.evaluation.evaluate import evaluate
+from t5x_like.evaluation.limits import Limit, limit_of
 from t5x_like.evaluation.sources import Data
 from t5x_like.progress import log
 from t5x_like.runtime import hosts
@@ -81,6 +82,9 @@ class WorkItem(abc.ABC):
         """Refuses to go on from a run that did not finish. That run is the first of `needs`."""
         if (parent := self.recipe.parent) and not self.needs[0].is_done():
             raise UserError(f"It starts from the stage {parent.stage.name}, whose run did not finish.")
+        picker = self.recipe.stage.record.rate_from
+        if picker and not self.folder.trials_of(self.recipe.cell, picker):
+            raise UserError(f"It takes its learning rate from the stage {picker}, which has picked none.")
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,7 +105,7 @@ class Trial(WorkItem):
         if self.folder.trials_of(self.entry.cell, self.entry.stage):
             return True
         is_needed = self.rate in self.recipe.rates or self.rate in self.folder.scores_so_far(self.entry)
-        return not is_needed or lr_search.is_scored(self.run, self.rate, lambda: self.job)
+        return not is_needed or lr_search.is_scored(self.run, self.rate, lambda: self.job, self.entry.stage)
 
     def prepare(self) -> bool:
         if self.is_done():
@@ -110,7 +114,7 @@ class Trial(WorkItem):
         return True
 
     def do(self) -> None:
-        lr_search.try_rate(self.run, self.rate, self.job)
+        lr_search.try_rate(self.run, self.rate, self.job, self.entry.stage)
 
 
 class Training(WorkItem):
@@ -145,7 +149,7 @@ class Evaluation(WorkItem):
     """Scores one run on the suites."""
 
     data: Data
-    limit: int | None
+    limit: Limit
     stamp: str  # Of the suites and their data.
 
     scores = True
@@ -177,7 +181,10 @@ class Evaluation(WorkItem):
     def do(self) -> None:
         log.info(f"Evaluating {self.run.path}")
         if self.job.model.predicts_tokens:
-            evaluate(self.run.path, self.folder.suites, data=self.data, limit=self.limit, mesh=self.job.config.mesh)
+            limits = {suite: limit_of(self.limit, suite) for suite in self.folder.suites}
+            for limit in dict.fromkeys(limits.values()):
+                suites = [suite for suite in limits if limits[suite] == limit]
+                evaluate(self.run.path, suites, data=self.data, limit=limit, mesh=self.job.config.mesh)
         else:
             log.warning(f"{self.run.path} is left out of the suites, since its objective never has it predict a token.")
         if hosts.is_leader():
@@ -209,7 +216,9 @@ def work_items_of(folder: SweepFolder, schedule: Agenda, data: Data, stamp: str)
             if (key := (stage, recipe.cell)) not in needed:
                 needed[key] = _trials(folder, recipe, seed, start) if recipe.job else []
                 units += needed[key]
-            needed[*key, seed] = run = list[WorkItem]([Training(folder, recipe, seed, start + needed[key])])
+            # It is a run of the tuned stage that makes the pick, once the trials are over.
+            pick = needed.get((recipe.stage.record.rate_from, recipe.cell, seed), [])
+            needed[*key, seed] = run = list[WorkItem]([Training(folder, recipe, seed, start + needed[key] + pick)])
             units += run
             if schedule.evaluates and recipe.stage.evaluate:
                 units.append(Evaluation(folder, recipe, seed, run, data, grid.limit, stamp))

@@ -61,7 +61,7 @@ def uses_of(folder: SweepFolder, stage: str) -> list[str]:
     record = folder.stage(stage)
     if record.kind == "downstream":
         return [record.control_of or stage] if folder.uses else []
-    is_pretrained = stage == PRETRAIN or record.share is not None
+    is_pretrained = stage == PRETRAIN or record.is_other_budget
     return [use for use in folder.uses if use in (CONTINUATION, INFILLING, *PROBES)] if is_pretrained else []
 
 

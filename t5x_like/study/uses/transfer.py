@@ -47,7 +47,8 @@ def transfer_stage(folder: str | Path, *, train_rows: int = 6000, test_rows: int
     overrides = {**_SETTINGS, **fields.get("overrides", {})}
     if "share" not in fields and "finetune.epochs" not in overrides:
         overrides.setdefault("train.steps", _STEPS)
-    if rates := fields.get("learning_rates", () if "train.learning_rate" in overrides else _RATES):
+    is_given = "train.learning_rate" in overrides or fields.get("rate_from")
+    if (rates := fields.get("learning_rates", () if is_given else _RATES)) or fields.get("rate_from"):
         own |= {"learning_rates": rates, "tuning": str(files["tuning"])}
     own |= {**fields, "overrides": overrides}
     stage = Downstream(**own)

@@ -12,10 +12,15 @@ from t5x_like.study.analysis.scale_up import TIMES, ScaleUp, scale_up
 from t5x_like.study.analysis.statistics import is_tie
 from t5x_like.study.report.document import Block, Command, Group, Heading, Paragraph, Section, Table, Value
 from t5x_like.study.report.sections import choice
+from t5x_like.study.stages import BRANCH_MATCHES
 
 _RANKINGS = (
     "Each run also gave a finished model at other shares of its budget. Where small budgets order the cells as the "
     "largest does, the order is more likely to hold beyond it. Cells that are level change places by chance."
+)
+_REMATCHED = (
+    "A token costs each cell other FLOPs, so equal tokens and equal FLOPs are two comparisons. Each run also gave a "
+    "finished model at the first cell's {unit}, with the learning rate that it had."
 )
 _LARGER = (
     f"Each command trains a winner with about {TIMES} times the FLOPs. Run it from the folder that the sweep was "
@@ -48,6 +53,30 @@ def rankings(sweep: Sweep, decisions: Sequence[Decision], where: str) -> Section
     return Section(f"At each budget{where}", [Paragraph(_RANKINGS), table, scores])
 
 
+def rematched(sweep: Sweep, decisions: Sequence[Decision], where: str) -> Section | None:
+    """Writes the section with the ranking at equal FLOPs, where the grid matches tokens, or the other way round."""
+    if not (columns := [(x, x.rematched) for x in decisions if x.rematched and x.rematched.standings]):
+        return None
+    match = columns[0][1].match
+    spent = {x.name: x.budget for x in sweep.models if sweep.stage(x.stage).match and x.record}
+    rows: list[list[Value | str]] = []
+    for cell in (cell for cell in sweep.cells if cell.name in spent):
+        costs = (words.short(spent[cell.name][unit]) for unit in ("tokens", "flops"))
+        rows.append([cell.label, *costs, *(_score(decision, at, cell) for decision, at in columns)])
+    pairs = (f"{at.pairs_agreeing} of {at.pairs}" for _, at in columns)
+    rows.append(["Pairs in the same order as at the grid's own budget", "", "", *pairs])
+    header = ["Cell", "Tokens", "FLOPs", *(f"{decision.use}: {choice.metric(decision)}" for decision, _ in columns)]
+    text = _REMATCHED.format(unit=BRANCH_MATCHES[match])
+    return Section(f"At equal {BRANCH_MATCHES[match]}{where}", [Paragraph(text), Table(header, rows)])
+
+
+def _score(decision: Decision, at: BudgetRanking, cell: Cell) -> Value:
+    if not (found := next((x for x in at.standings if x.cell is cell), None)):
+        return Value("–")
+    measure, estimate = decision.measure, found.estimate
+    return Value(measure.show(estimate.mean), measure.show_interval(estimate), best=found is at.standings[0])
+
+
 def _percent(share: float) -> str:
     return f"{round(100 * share, 1):g}%"
 
@@ -61,13 +90,8 @@ def _rank(decision: Decision, at: BudgetRanking, cell: Cell) -> int | None:
 
 
 def _scores(decision: Decision) -> Table:
-    measure = decision.measure
-    columns = [
-        {x.cell: Value(measure.show(x.estimate.mean), measure.show_interval(x.estimate)) for x in at.standings}
-        for at in decision.budgets
-    ]
-    cells = dict.fromkeys(cell for column in reversed(columns) for cell in column)
-    rows: list[list[Value | str]] = [[cell.label, *(column.get(cell, "–") for column in columns)] for cell in cells]
+    cells = dict.fromkeys(x.cell for at in reversed(decision.budgets) for x in at.standings)
+    rows: list[list[Value | str]] = [[x.label, *(_score(decision, at, x) for at in decision.budgets)] for x in cells]
     header = ["Cell", *(_percent(at.share) for at in decision.budgets)]
     return Table(header, rows, f"{decision.use}: {choice.metric(decision)}")
 

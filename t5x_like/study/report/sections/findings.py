@@ -10,7 +10,7 @@ from t5x_like.study.analysis.measures import Measure
 from t5x_like.study.analysis.pooling import POOLED_SEEDS, pooled_critical_value
 from t5x_like.study.analysis.runs import Study, Sweep
 from t5x_like.study.analysis.statistics import critical_value
-from t5x_like.study.analysis.verdicts import ERROR_RATE, Judgment, Verdict
+from t5x_like.study.analysis.verdicts import ERROR_RATE, Judgment, Verdict, for_finding
 from t5x_like.study.findings import CHANCE, HOLM, METRIC, PROXY, SPEEDUP, Comparison, Finding, Question
 from t5x_like.study.report.document import Block, Heading, Paragraph, Section, Table, Tone, Value
 
@@ -26,6 +26,7 @@ _RULE = (
     "A finding is reproduced when all of its comparisons are, and contradicted when any is. Not resolved means that "
     "these runs cannot tell, not that there is no difference."
 )
+_DENIES = "The finding denies that all of these hold, so one that is contradicted reproduces it."
 _PROXIES = (
     " Accuracy stays at chance in small models, so each finding is judged again on a measure that still moves, which "
     "the grid fixed beforehand. That verdict is about that measure, and does not show that the paper's metric would "
@@ -114,7 +115,8 @@ def _overall(evidence: Evidence, finding: Finding, column: str) -> Value:
         return Value(verdict, str(found[0]), tone=_TONES[verdict])
     counts = Counter(judgment.questions[question] for question in questions)
     shown = [each for each in _TONES if counts[each] and each is not Verdict.NOT_RESOLVED]
-    parts = [f"{counts[each]} of {len(questions)} {each}" for each in shown if len(counts) > 1]
+    parts = [f"{counts[each]} of {len(questions)} {for_finding(finding, each)}" for each in shown if len(counts) > 1]
+    parts += ["on " + words.series(list(dict.fromkeys(x.metric for x in questions)))] * (column in finding.primary)
     if all(answer.seeds == 1 for answer in answers):
         parts.append("one seed")
     if all(answer.lead.identical for answer in answers):
@@ -186,7 +188,8 @@ def _table(evidence: Evidence, finding: Finding) -> Table:
                 paper = _published(comparison) if column == METRIC else Value("")
                 rows.append([models, measure, paper, *_ours(evidence, judgment, question)])
                 models = Value("")
-    return Table(header, rows, f"{finding.name}. {finding.claim}", finding.note, len(header), stacked=True)
+    note = f"{_DENIES * finding.denies} {finding.note}".strip()
+    return Table(header, rows, f"{finding.name}. {finding.claim}", note, len(header), stacked=True)
 
 
 def pair(sweep: Sweep, question: Question) -> Value:
@@ -196,7 +199,9 @@ def pair(sweep: Sweep, question: Question) -> Value:
         return next((cell.label for cell in sweep.named(name)), name)
 
     relation = "sooner than" if question.source == SPEEDUP else "over" if question.within is None else "level with"
-    return Value(label(question.first), f"{relation} {CHANCE if question.second == CHANCE else label(question.second)}")
+    second = CHANCE if question.second == CHANCE else "itself" if question.second == question.first else ""
+    scope = f" ({scope})" if (scope := str(question.scope)) else ""
+    return Value(label(question.first), f"{relation} {second or label(question.second)}{scope}")
 
 
 def _published(comparison: Comparison) -> Value:

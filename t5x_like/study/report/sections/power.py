@@ -6,7 +6,7 @@ from t5x_like.study.analysis import words
 from t5x_like.study.analysis.evidence import Evidence
 from t5x_like.study.analysis.outlook import PowerAnalysis, outlook
 from t5x_like.study.analysis.runs import Study
-from t5x_like.study.analysis.verdicts import Verdict
+from t5x_like.study.analysis.verdicts import Verdict, for_finding
 from t5x_like.study.findings import HOLM, Finding, Question
 from t5x_like.study.report.document import Block, Group, Heading, Paragraph, Section, Table, Value
 from t5x_like.study.report.sections import findings
@@ -62,8 +62,12 @@ def _overall(evidence: Evidence, finding: Finding, column: str, outlooks: dict[Q
     if (verdict := judgment.findings[finding.name]) is not Verdict.NOT_RESOLVED:
         return Value(verdict if questions else "–")
     found = [outlooks[question] for question in questions if question in outlooks]
+
+    def entry(needed: PowerAnalysis) -> Value:
+        return _entry(needed._replace(need=needed.need._replace(verdict=for_finding(finding, needed.need.verdict))))
+
     if against := [each for each in found if each.need.verdict is Verdict.CONTRADICTED]:
-        return _entry(min(against, key=lambda each: (not each.grounded, each.need.examples, each.need.seeds)))
+        return entry(min(against, key=lambda each: (not each.grounded, each.need.examples, each.need.seeds)))
     if any(judgment.questions[question] is Verdict.NOT_RUN for question in questions):
         return Value("its other runs", "some comparisons did not run")
     if stuck := [each for each in found if each.need.seeds is None]:
@@ -73,7 +77,7 @@ def _overall(evidence: Evidence, finding: Finding, column: str, outlooks: dict[Q
         examples=max(each.need.examples for each in found),
         examples_bind=any(each.need.examples_bind for each in found),
     )
-    return _entry(found[0]._replace(need=most, grounded=all(each.grounded for each in found)))
+    return entry(found[0]._replace(need=most, grounded=all(each.grounded for each in found)))
 
 
 def _entry(found: PowerAnalysis) -> Value:

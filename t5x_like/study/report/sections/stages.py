@@ -12,8 +12,9 @@ _TRIALS = (
     "the model's own format, on held-out text that no comparison in this report uses."
 )
 _TASK_TRIALS = (
-    "Each cell finetuned once at every rate, and kept the best by the task's first metric, or in a tie by its loss. "
-    "Scores are on examples that it did not learn from, and that no comparison in this report uses."
+    "Each cell finetuned once at every rate, and kept the best: by a task's first metric, or in a tie by its loss, and "
+    "by the held-out loss of a mixture. Scores are on examples that it did not learn from, and that no comparison in "
+    "this report uses."
 )
 _EXTENDED = "A cell whose best rate was at the edge of the list went on to the next beyond it. A dash was not tried."
 
