@@ -2,16 +2,19 @@
 
 Accuracy can sit at chance in small models, so two likelihoods are the primary measures: the bits per byte of the right
 answer, and the probability that the right choice gets among the choices. They and the margins of "level" are ours, and
-were fixed before any published run was scored. Scores are the paper's, in percent, from its Tables 3, 6 and 8;
+were fixed before any published run was scored. Scores are the paper's, in percent, from its Tables 3 and 6 to 8;
 speed-ups are from its Section 5.
 """
 
 from typing import Any
 
+from t5x_like.evaluation import suites
+
 CD_FLM, CD_MLM = "causal_decoder-lm", "causal_decoder-span_corruption"
 ND_PLM, ND_MLM = "noncausal_decoder-prefix_lm", "noncausal_decoder-span_corruption"
 ED_PLM, ED_MLM = "encoder_decoder-prefix_lm", "encoder_decoder-span_corruption"
 SUITES = ("eai", "t0")
+EAI_SETS, T0_SETS, LAMBADA = suites.SUITES["eai"], suites.SUITES["t0"], "lambada_openai"
 BITS, LIKELIHOOD = "bits per byte", "likelihood of the right choice"
 LEVEL = {BITS: 0.02, LIKELIHOOD: 1.0}  # Bits, and points.
 
@@ -28,10 +31,28 @@ SCORES = {
     f"extend_mtf/{CD_FLM}": {"eai": 51.3, "t0": 52.1},
     f"extend_nd_mtf/{CD_FLM}": {"t0": 52.0},
     f"adapt_mtf/{CD_FLM}": {"eai": 52.3, "t0": 54.9},
+    f"budget_50/{CD_FLM}": {"eai": 42.4},
+    f"budget_50/{ND_PLM}": {"eai": 42.2},
+    f"budget_50/{ED_PLM}": {"eai": 39.6},
+    f"budget_50/{CD_MLM}": {"eai": 37.8},
+    f"budget_50/{ND_MLM}": {"eai": 37.7},
+    f"budget_50/{ED_MLM}": {"eai": 34.6},
+    f"mtf_50/{CD_FLM}": {"eai": 49.0, "t0": 49.9},
+    f"mtf_50/{ND_PLM}": {"eai": 46.3, "t0": 50.0},
+    f"mtf_50/{ED_PLM}": {"eai": 43.2, "t0": 46.5},
+    f"mtf_50/{CD_MLM}": {"eai": 45.8, "t0": 48.2},
+    f"mtf_50/{ND_MLM}": {"eai": 49.0, "t0": 52.6},
+    f"mtf_50/{ED_MLM}": {"eai": 49.0, "t0": 56.5},
+    f"mtf_25/{CD_MLM}": {"eai": 43.3, "t0": 45.8},
+    f"mtf_25/{ND_MLM}": {"eai": 45.9, "t0": 48.9},
+    f"mtf_25/{ED_MLM}": {"eai": 45.4, "t0": 53.7},
+    f"lm_adapt_mtf/{CD_MLM}": {"eai": 43.9, "t0": 46.7},
+    f"lm_adapt_mtf/{ND_MLM}": {"eai": 45.0, "t0": 48.0},
+    f"lm_adapt_mtf/{ED_MLM}": {"eai": 45.7, "t0": 52.6},
     "chance": {"t0": 41.7},
 }
 # Before finetuning, the paper scores span corruption only at half of its budget.
-HALF_WAY = {CD_FLM: 42.4, ND_PLM: 42.2, ED_PLM: 39.6, CD_MLM: 37.8, ND_MLM: 37.7, ED_MLM: 34.6}
+HALF_WAY = {name.partition("/")[2]: scores["eai"] for name, scores in SCORES.items() if name.startswith("budget_50/")}
 LM_AND_MLM = [(CD_FLM, CD_MLM), (ND_PLM, ND_MLM), (ED_PLM, ED_MLM)]
 
 
@@ -173,8 +194,91 @@ FINDINGS: tuple[dict[str, Any], ...] = (
     },
 )
 
+
+def prompts(model: str, over: str, within: float | None = None) -> dict[str, Any]:
+    """EAI-Eval's prompt against T0-Eval's, on the sets that they share. Bits per byte would be of other answers."""
+    likelihood = {"name": LIKELIHOOD, "metric": "eai/probability", "within": within}
+    measures = {"metric": "eai/acc", "within": within, "primary": [likelihood]}
+    return {"first": model, "second": model, "scope": {"against": "t0", "prompts": over}, **measures}
+
+
+def on_lambada(rival: str) -> dict[str, Any]:
+    """The causal decoder's lead on LAMBADA, less its lead on the other sets that only EAI-Eval has."""
+    others = [name for name in EAI_SETS if name not in (*T0_SETS, LAMBADA)]
+    scope = {"sets": [LAMBADA], "minus": others}
+    return better(f"pretrain/{CD_FLM}", f"pretrain/{rival}", "eai", scope=scope, paper=[])
+
+
+# These need the stages that `demo` and `cpu` lack.
+_FURTHER: dict[str, list[dict[str, Any]]] = {
+    "3": [
+        {
+            "name": "3",
+            "claim": "Halfway through pretraining, language modeling beats span corruption in each architecture.",
+            "comparisons": [
+                better(f"budget_50/{lm}", f"budget_50/{mlm}", "eai", text="heldout") for lm, mlm in LM_AND_MLM
+            ],
+        }
+    ],
+    "7": [
+        {
+            "name": "7",
+            "claim": "Finetuned halfway through pretraining, the encoder-decoder with span corruption already leads on "
+            "T0-Eval, and on EAI-Eval is level with the non-causal decoder with span corruption and the causal LM.",
+            "comparisons": [
+                *(better(f"mtf_50/{ED_MLM}", f"mtf_50/{x}", "t0") for x in (ND_MLM, ND_PLM, CD_FLM, CD_MLM, ED_PLM)),
+                *(level(f"mtf_50/{ED_MLM}", f"mtf_50/{cell}", "eai") for cell in (ND_MLM, CD_FLM)),
+            ],
+        }
+    ],
+    "11": [
+        {
+            "name": "11",
+            "claim": "Adapting a span-corruption model to language modeling before finetuning gives no steady gain: "
+            "it does not help in all three architectures.",
+            "denies": True,
+            "comparisons": [better(f"lm_adapt_mtf/{mlm}", f"mtf_25/{mlm}", "t0") for _, mlm in LM_AND_MLM],
+        }
+    ],
+    "13": [
+        {
+            "name": "13",
+            "claim": "An encoder-decoder's decoder, turned into a causal decoder, learns worse than one from scratch.",
+            "note": "Both have as many tokens of language modeling. The paper gives curves and no figure.",
+            "comparisons": [
+                {
+                    "first": f"pretrain/{CD_FLM}",
+                    "second": f"decoder_alone/{ED_MLM}",
+                    "metric": "heldout/bits_per_byte",
+                    "primary": [{"name": BITS, "metric": "heldout/bits_per_byte"}],
+                }
+            ],
+        }
+    ],
+    "14": [
+        {
+            "name": "14a",
+            "claim": "On the sets that both suites have, EAI-Eval's prompt beats the average T0 prompt, and is level "
+            "with the best.",
+            "note": "It is tested on the paper's two winners.",
+            "comparisons": [
+                comparison
+                for model in (f"pretrain/{CD_FLM}", f"mtf/{ED_MLM}")
+                for comparison in (prompts(model, "mean"), prompts(model, "best", within=1.0))
+            ],
+        },
+        {
+            "name": "14b",
+            "claim": "After pretraining, the causal decoder leads the other language models by more on LAMBADA than on "
+            "the other sets that only EAI-Eval has.",
+            "comparisons": [on_lambada(ND_PLM), on_lambada(ED_PLM)],
+        },
+    ],
+}
+ALL_FINDINGS = tuple(each for finding in FINDINGS for each in _FURTHER.get(finding["name"], [finding]))
+
 # At the paper's own size, its metric is the one to judge on.
 FULL_SIZE_FINDINGS = tuple(
-    finding | {"comparisons": [each | {"primary": []} for each in finding.get("comparisons", ())]}
-    for finding in FINDINGS
+    finding | {"comparisons": [each | {"primary": []} for each in finding["comparisons"]]} for finding in ALL_FINDINGS
 )
+OVERNIGHT_FINDINGS = ALL_FINDINGS

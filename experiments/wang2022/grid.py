@@ -1,15 +1,19 @@
 """Every stage of Wang et al. 2022, at a size that suits the device: `wang2022`, or `wang2022:SIZE`."""
 
 import dataclasses
+import functools
 import runpy
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from t5x_like import Adapt, Finetune, Grid
+from t5x_like import Adapt, Branch, Downstream, Finetune, Grid, transfer_stage
 from t5x_like.errors import unknown
+from t5x_like.evaluation.limits import Limit
+from t5x_like.storage.paths import cache_folder
 
+Changes = dict[str, Any]
 CLAIMS = runpy.run_path(str(Path(__file__).with_name("findings.py")))
 CELLS = [
     ("causal_decoder", "lm"),
@@ -20,18 +24,32 @@ CELLS = [
     ("encoder_decoder", "span_corruption"),
 ]
 CD_FLM, ND_MLM, ED_MLM = "causal_decoder-lm", "noncausal_decoder-span_corruption", "encoder_decoder-span_corruption"
+PREFIX_LM = {"objective": "prefix_lm"}
 FURTHER = 39_936 / 131_072  # 51B tokens after 168B.
+LM_ADAPTATION = 0.025  # The last 4B of 42B tokens, out of 168B.
+# Those of T0's mixture that the published run had, without the three that EAI-Eval scores.
+PROMPTED_SETS = (
+    *("paws", "cosmos_qa", "dream", "qasc", "social_i_qa", "rotten_tomatoes"),
+    *("common_gen", "cnn_dailymail", "samsum", "xsum", "ag_news", "trec"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    pretraining: dict[str, Any]
-    finetuning: dict[str, Any]
+    pretraining: Changes
+    finetuning: Changes
     finetuning_share: float = 0.25  # The paper's 8% of a small budget would be a few dozen steps.
-    finetuning_limit: int | None = None
-    evaluation_limit: int | None = None
+    finetuning_limit: Limit = None
+    evaluation_limit: Limit = None
     learning_rates: tuple[float, ...] = ()  # Every cell tries each of them.
     allow_held_out: bool = False  # The paper finetunes on three sets that its EAI-Eval scores.
+    findings: str = "FINDINGS"  # Their name in findings.py.
+    budgets: tuple[float, ...] = ()  # A size with these has the stages of all 14 findings, and those at equal FLOPs.
+    finetuning_sets: tuple[str, ...] | None = None
+    finetuning_rates: tuple[float, ...] = ()
+    extend_rates: int = 0
+    suites: tuple[str, ...] = ("t0", "eai")
+    uses: tuple[str, ...] = ()
 
 
 # Smaller sizes keep the paper's recipe, and shrink the model, the rows and the budget. As in the paper, finetuning has
@@ -58,6 +76,23 @@ SIZES = {
         evaluation_limit=32,
         learning_rates=(0.04, 0.08, 0.16),
     ),
+    "overnight": Size(
+        _SHRUNK
+        | {"model.layers": 2, "model.width": 128, "model.heads": 4, "model.mlp_size": 320, "data.length": 128}
+        | {"train.steps": 2000, "train.batch_size": 16, "train.warmup_steps": 150, "train.log_every": 25}
+        | {"heldout.every": 125, "heldout.examples": 512, "heldout.batches": 8, "heldout.prefix_bytes": 256},
+        {"data.input_length": 224, "data.target_length": 32, "train.batch_size": 8, "heldout.batches": 48},
+        finetuning_sets=(*PROMPTED_SETS, "babi"),
+        finetuning_limit={"babi:*": 10_000, "*": 200},
+        finetuning_rates=(0.005, 0.01, 0.02),
+        suites=("t0", "eai", "babi"),
+        evaluation_limit={"babi": 1000, "*": 32},
+        learning_rates=(0.03, 0.06, 0.12),
+        extend_rates=1,
+        findings="OVERNIGHT_FINDINGS",
+        budgets=(0.125, 0.25, 0.5),
+        uses=("continuation", "infilling", "transfer"),
+    ),
     "gpu": Size(
         _SHRUNK
         | {"model.layers": 4, "model.width": 256, "model.heads": 4, "model.mlp_size": 640}
@@ -68,17 +103,33 @@ SIZES = {
         finetuning_limit=500,
         evaluation_limit=128,
         learning_rates=(0.025, 0.05, 0.1),
+        findings="ALL_FINDINGS",
+        budgets=(0.25, 0.5),
+        uses=("continuation", "infilling"),
     ),
-    "paper": Size({}, {"train.batch_size": 1024}, Finetune.share, allow_held_out=True),
+    "paper": Size(
+        {},
+        {"train.batch_size": 1024},
+        Finetune.share,
+        allow_held_out=True,
+        findings="FULL_SIZE_FINDINGS",
+        budgets=(0.25, 0.5),
+    ),
 }
 
 
-def stages(size: Size) -> list[Adapt | Finetune]:
-    def finetune(name: str, description: str, changes: dict[str, Any] | None = None, **fields: Any) -> Finetune:
-        overrides = {"heldout.every": 0, "heldout.examples": 16, **size.finetuning, **(changes or {})}
-        budget = {"share": size.finetuning_share, "limit": size.finetuning_limit, "allow_held_out": size.allow_held_out}
-        return Finetune(name, description=description, overrides=overrides, **budget, **fields)
+def finetuning(size: Size, name: str, description: str, changes: Changes | None = None, **fields: Any) -> Finetune:
+    """Where finetuning is tuned, each cell picks its rate in the stage `mtf`, and keeps it in the others."""
+    overrides = {"heldout.every": 0, "heldout.examples": 16, **size.finetuning, **(changes or {})}
+    data = {"sets": size.finetuning_sets, "limit": size.finetuning_limit, "allow_held_out": size.allow_held_out}
+    if size.finetuning_rates:
+        fields |= {"learning_rates": size.finetuning_rates} if name == "mtf" else {"rate_from": "mtf"}
+    return Finetune(name, description=description, overrides=overrides, share=size.finetuning_share, **data, **fields)
 
+
+def stages(size: Size) -> list[Adapt | Finetune]:
+    """Those of every size."""
+    finetune = functools.partial(finetuning, size)
     return [
         finetune("mtf", "Multitask finetuning."),
         Adapt(
@@ -87,7 +138,7 @@ def stages(size: Size) -> list[Adapt | Finetune]:
             cells={
                 CD_FLM: {"architecture": "noncausal_decoder", "objective": "span_corruption"},
                 ND_MLM: {"architecture": "causal_decoder", "objective": "lm"},
-                ED_MLM: {"objective": "prefix_lm"},
+                ED_MLM: PREFIX_LM,
             },
             share={CD_FLM: FURTHER, "*": 1.0},  # A whole budget can show any speed-up above 1.
             evaluate=False,
@@ -111,20 +162,71 @@ def stages(size: Size) -> list[Adapt | Finetune]:
     ]
 
 
+def further_stages(size: Size) -> list[Adapt | Branch | Finetune]:
+    """Those of findings 7, 11 and 13, and finetuning at equal FLOPs."""
+    finetune, denoisers = functools.partial(finetuning, size), ["*-span_corruption"]
+    return [
+        finetune("mtf_50", "Multitask finetuning, halfway through pretraining.", after="budget_50"),
+        finetune("mtf_25", "Multitask finetuning, at a quarter of pretraining.", after="budget_25", cells=denoisers),
+        Branch(
+            "before_lm",
+            description="Pretraining, finished short of a quarter of the budget.",
+            cells=denoisers,
+            share=0.25 - LM_ADAPTATION,
+            evaluate=False,
+        ),
+        Adapt(
+            "lm_adapt",
+            description="Adaptation to language modeling, for the rest of that quarter.",
+            after="before_lm",
+            cells={"causal_*": {"objective": "lm"}, "noncausal_*": PREFIX_LM, "encoder_*": PREFIX_LM},
+            share=LM_ADAPTATION,
+            evaluate=False,
+        ),
+        finetune("lm_adapt_mtf", "Multitask finetuning after that adaptation.", after="lm_adapt"),
+        Adapt(
+            "decoder_alone",
+            description="The encoder-decoder's decoder, trained on as a causal language model.",
+            cells={ED_MLM: {"architecture": "causal_decoder", "objective": "lm"}},
+            evaluate=False,
+        ),
+        finetune("mtf_equal_flops", "Multitask finetuning, after pretraining with equal FLOPs.", after="equal_flops"),
+    ]
+
+
+def transfer_stages(size: Size) -> list[Downstream]:
+    """The use `transfer`, at each budget."""
+    if "transfer" not in size.uses:
+        return []
+    folder, percents = cache_folder("transfer"), [f"{100 * share:g}".replace(".", "_") for share in size.budgets]
+    return [
+        transfer_stage(folder),
+        *(
+            transfer_stage(folder, name=f"transfer_{x}", title="transfer", after=f"budget_{x}", rate_from="transfer")
+            for x in percents
+        ),
+    ]
+
+
 def get_grid(size: str = "") -> Grid:
     size = size or ("cpu" if jax.default_backend() == "cpu" else "gpu")
     if size not in SIZES:
         raise unknown("size of wang2022", size, SIZES)
+    chosen = SIZES[size]
     return Grid(
         name="wang2022",
         description=f"The six cells of Wang et al. 2022 at size '{size}'.",
         config="wang2022",
-        overrides=SIZES[size].pretraining,
+        overrides=chosen.pretraining,
         axes={("architecture", "objective"): CELLS},
         seeds=range(3 if size == "demo" else 5),
-        learning_rates=SIZES[size].learning_rates,
-        stages=stages(SIZES[size]),
-        suites=("t0", "eai"),
-        limit=SIZES[size].evaluation_limit,
-        findings=CLAIMS["FULL_SIZE_FINDINGS" if size == "paper" else "FINDINGS"],
+        learning_rates=chosen.learning_rates,
+        extend_rates=chosen.extend_rates,
+        budgets=chosen.budgets,
+        also_match="flops" if chosen.budgets else None,
+        stages=[*stages(chosen), *(further_stages(chosen) if chosen.budgets else ()), *transfer_stages(chosen)],
+        suites=chosen.suites,
+        limit=chosen.evaluation_limit,
+        uses=chosen.uses,
+        findings=CLAIMS[chosen.findings],
     )
