@@ -198,15 +198,22 @@ def fit_scaling_law(
     _check_design(runs)
 
     sizes, counts = (np.log(runs[:, :2]) - np.log(runs[:, :2]).mean(axis=0)).T
-    plain = scaling_fit.best_fit(sizes, counts, runs[:, 3])
-    best = plain if additive else scaling_fit.best_coupled_fit(sizes, counts, runs[:, 3], plain)
-    fitted = scaling_fit.predict(best[None], sizes, counts)
-    noise = _resampled(np.log(runs[:, 3] / fitted[0]), len(best), resamples)
-    others = scaling_fit.descend(np.tile(best, (resamples, 1)), sizes, counts, fitted * np.exp(noise[:, 1:]))
-    # A gamma that the runs do not call for only adds noise to the estimate. The resamples keep it either way.
-    estimate = best if _fits_better(best, plain, sizes, counts, runs[:, 3]) else plain
-    fits = np.vstack([scaling_fit.with_gamma(rows) for rows in (estimate[None], others)])
-    return ScalingLaw(fits, np.append(0, noise[:, 0]), runs)
+    data = sizes, counts, runs[:, 3]
+    # Two laws must not share their draws, or their errors would cancel in a comparison.
+    random = np.random.RandomState(zlib.crc32(runs.astype(np.float32).tobytes()))
+    plain = scaling_fit.best_fit(*data)
+    if additive:
+        estimate, draws = plain, _refits(plain, *data, resamples, random)
+    elif _fits_better(coupled := scaling_fit.best_coupled_fit(*data, plain), plain, *data):
+        estimate, draws = coupled, _refits(coupled, *data, resamples, random)
+    else:
+        # A gamma that the runs do not call for only adds noise to the estimate, but the intervals must allow for it.
+        # Gamma ends at 1, so refits that all leave it free would err to one side of a law that is truly additive.
+        held = resamples // 4
+        both = _refits(plain, *data, held, random), _refits(coupled, *data, resamples - held, random)
+        estimate, draws = plain, random.permutation(np.vstack(both))
+    fits = np.vstack([scaling_fit.with_gamma(estimate[None]), draws[:, :-1]])
+    return ScalingLaw(fits, np.append(0, draws[:, -1]), runs)
 
 
 def _fits_better(
@@ -217,15 +224,24 @@ def _fits_better(
     return bool(2 * (len(losses) - len(coupled)) * np.log(before / after) > _EVIDENCE)
 
 
-def _resampled(residuals: np.ndarray, constants: int, resamples: int) -> np.ndarray:
-    """Errors for one more run, and for each of the runs: [resamples, 1 + runs]."""
-    # Two laws must not share their draws, or their errors would cancel in a comparison.
-    random = np.random.RandomState(zlib.crc32(residuals.astype(np.float32).tobytes()))
-    sizes = np.sort(abs(residuals))[constants:]  # The fit bends to pass through as many runs as it has constants.
-    shape = (resamples, 1 + len(residuals))
+def _refits(
+    fit: np.ndarray,
+    sizes: np.ndarray,
+    tokens: np.ndarray,
+    losses: np.ndarray,
+    count: int,
+    random: np.random.RandomState,
+) -> np.ndarray:
+    """Refits to resampled residuals. A row has six constants, and then the error of one more run."""
+    fitted = scaling_fit.predict(fit[None], sizes, tokens)
+    # The fit bends to pass through as many runs as it has constants.
+    errors = np.sort(abs(np.log(losses / fitted[0])))[len(fit) :]
+    shape = (count, 1 + len(losses))
     # So few residuals leave the size of the noise uncertain too, as in Student's t.
-    doubt = np.sqrt(len(sizes) / random.chisquare(len(sizes), (resamples, 1)))
-    return (doubt * random.choice(sizes, shape) * random.choice([-1, 1], shape)).clip(-5, 5)
+    doubt = np.sqrt(len(errors) / random.chisquare(len(errors), (count, 1)))
+    noise = (doubt * random.choice(errors, shape) * random.choice([-1, 1], shape)).clip(-5, 5)
+    refits = scaling_fit.descend(np.tile(fit, (count, 1)), sizes, tokens, fitted * np.exp(noise[:, 1:]))
+    return np.column_stack([scaling_fit.with_gamma(refits), noise[:, 0]])
 
 
 def _check_design(runs: np.ndarray) -> None:

@@ -17,8 +17,8 @@ _METHOD = (
     "byte of held-out continuations, in the model's own format. Each cell's losses are fitted with "
     "E + ((A / N^α)^(1/γ) + (B / D^β)^(1/γ))^γ, where N is all of the parameters and D the tokens. γ is 1, which "
     "gives the additive law of Hoffmann et al. (2022), unless the runs show that more tokens are worth more to a "
-    "larger model. Brackets hold 95% bootstrap intervals, in which γ is always free. They assume that the law has "
-    "this form, and hold for this held-out text and this recipe."
+    "larger model. Brackets hold 95% bootstrap intervals, which allow for a lower γ either way. They assume that "
+    "the law has this form, and hold for this held-out text and this recipe."
 )
 _FRONTIER = (
     f"The best loss for a budget, with its 95% band, dashed up to {REACH}× beyond the fitted budgets. A dot is a "
