@@ -30,7 +30,7 @@ class SetScores:
     chance: float | None
     examples: int
     prompts: int
-    over_prompts: dict[tuple[Measure, str], Score] = dataclasses.field(default_factory=dict)  # Their mean, and the best.
+    over_prompts: dict[tuple[Measure, str], Score] = dataclasses.field(default_factory=dict)  # The mean, and the best.
 
 
 @dataclasses.dataclass(frozen=True)
