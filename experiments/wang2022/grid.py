@@ -27,11 +27,6 @@ CD_FLM, ND_MLM, ED_MLM = "causal_decoder-lm", "noncausal_decoder-span_corruption
 PREFIX_LM = {"objective": "prefix_lm"}
 FURTHER = 39_936 / 131_072  # 51B tokens after 168B.
 LM_ADAPTATION = 0.025  # The last 4B of 42B tokens, out of 168B.
-# Those of T0's mixture that the published run had, without the three that EAI-Eval scores.
-PROMPTED_SETS = (
-    *("paws", "cosmos_qa", "dream", "qasc", "social_i_qa", "rotten_tomatoes"),
-    *("common_gen", "cnn_dailymail", "samsum", "xsum", "ag_news", "trec"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +76,12 @@ SIZES = {
         | {"model.layers": 2, "model.width": 128, "model.heads": 4, "model.mlp_size": 320, "data.length": 128}
         | {"train.steps": 2000, "train.batch_size": 16, "train.warmup_steps": 150, "train.log_every": 25}
         | {"heldout.every": 125, "heldout.examples": 512, "heldout.batches": 8, "heldout.prefix_bytes": 256},
-        {"data.input_length": 224, "data.target_length": 32, "train.batch_size": 8, "heldout.batches": 48},
-        finetuning_sets=(*PROMPTED_SETS, "babi"),
-        finetuning_limit={"babi:*": 10_000, "*": 200},
-        finetuning_rates=(0.005, 0.01, 0.02),
+        # With T0's long answers in the mixture and a constant rate, the pilot's models learned nothing that transfers.
+        {"data.input_length": 224, "data.target_length": 32, "train.batch_size": 8, "heldout.batches": 48}
+        | {"train.schedule": "linear", "train.final_rate": 0.0},
+        finetuning_sets=("rotten_tomatoes", "ag_news", "trec", "babi"),
+        finetuning_limit={"babi:qa1": 10_000, "babi:qa4": 4000, "babi:*": 1000, "*": 150},
+        finetuning_rates=(0.015, 0.03, 0.06),
         suites=("t0", "eai", "babi"),
         evaluation_limit={"babi": 1000, "*": 32},
         learning_rates=(0.03, 0.06, 0.12),
