@@ -222,14 +222,19 @@ _FURTHER: dict[str, list[dict[str, Any]]] = {
     ],
     "7": [
         {
-            "name": "7",
+            "name": "7a",
             "claim": "Finetuned halfway through pretraining, the encoder-decoder with span corruption already leads on "
-            "T0-Eval, and on EAI-Eval is level with the non-causal decoder with span corruption and the causal LM.",
+            "T0-Eval.",
             "comparisons": [
-                *(better(f"mtf_50/{ED_MLM}", f"mtf_50/{x}", "t0") for x in (ND_MLM, ND_PLM, CD_FLM, CD_MLM, ED_PLM)),
-                *(level(f"mtf_50/{ED_MLM}", f"mtf_50/{cell}", "eai") for cell in (ND_MLM, CD_FLM)),
+                better(f"mtf_50/{ED_MLM}", f"mtf_50/{cell}", "t0") for cell in (ND_MLM, ND_PLM, CD_FLM, CD_MLM, ED_PLM)
             ],
-        }
+        },
+        {
+            "name": "7b",
+            "claim": "Finetuned halfway through pretraining, it is level on EAI-Eval with the non-causal decoder with "
+            "span corruption, and with the causal language model.",
+            "comparisons": [level(f"mtf_50/{ED_MLM}", f"mtf_50/{cell}", "eai") for cell in (ND_MLM, CD_FLM)],
+        },
     ],
     "11": [
         {
