@@ -64,5 +64,8 @@ def get_grid(size: str = "") -> Grid:
         ],
         match="flops",
         stages=[stage for stage in paper.stages if stage.name == "mtf"],
+        budgets=(),
+        also_match=None,
+        uses=(),
     )
     return dataclasses.replace(grid, findings=list(findings(paper, grid.cell_values())))

@@ -127,8 +127,6 @@ class Grid:
             raise UserError("The grid's budgets have one entry twice. Remove the repeat.")
         if self.also_match not in (None, *BRANCH_MATCHES):
             raise unknown("second budget to match", str(self.also_match), BRANCH_MATCHES)
-        if self.also_match == ("flops" if self.match == "flops" else "tokens"):
-            raise UserError(f"The grid's cells already have equal {self.also_match}. Remove `also_match`.")
         if self.scaling and (shares or self.also_match or any(isinstance(x, Branch) for x in self.stages)):
             raise UserError("A grid with scaling has its budgets there. Remove the grid's own `budgets` and branches.")
         if not (isinstance(request, Sequence) and len(request) == 2 and all(type(x) is int and x > 0 for x in request)):

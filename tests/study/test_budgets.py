@@ -123,6 +123,15 @@ def test_a_cheaper_cell_trains_on_to_the_first_ones_flops_and_is_ranked_there_to
     assert section.title == "At equal FLOPs" and section.blocks[1].values[-1][-1].text.endswith("of 1")
 
 
+def test_a_rate_that_falls_from_the_start_leaves_a_branch_only_the_warm_up_to_share(quick, tmp_path, caplog):
+    cosine = quick | {"train.schedule": "cosine", "train.steps": 12, "train.loggers": ()}
+    grid = Grid({}, seeds=[0], budgets=[0.5])
+    assert recipes_of(grid, cosine)[1].first_step == 3 and "train.schedule=wsd" in caplog.text
+    assert sweep(grid, tmp_path / "study", cosine)[:3] == (2, 0, {})
+    train(load_config("tiny", cosine | {"train.steps": 6}), tmp_path / "short")
+    assert_same_run(tmp_path / "study/base/budget_50/seed-0", tmp_path / "short")
+
+
 def test_a_branch_of_some_cells_is_no_budget_to_rank_them_at(quick):
     early = Branch("early", share=0.5, cells=["lm"])
     grid = Grid({"objective": ["lm", "prefix_lm"]}, stages=[early, Adapt("more", after="early", share=0.5)])
@@ -174,8 +183,6 @@ def test_a_variant_names_a_cell_and_stands_for_its_changes(quick):
         ({"budgets": [25, 50]}, "list of shares"),
         ({"budgets": [0.5, 0.5]}, "twice"),
         ({"budgets": [0.5], "stages": [Adapt("budget_50")]}, "is taken"),
-        ({"budgets": [0.5], "overrides": {"train.schedule": "cosine"}}, "train.schedule=wsd"),
-        ({"also_match": "tokens"}, "already have equal tokens"),
         ({"also_match": "flop"}, "Did you mean 'flops'"),
         ({"stages": [Branch("early", cells=["other"])]}, "Unknown cell"),
         ({"request": (96, 0)}, "tokens in and out"),

@@ -210,9 +210,9 @@ def _saving_for_branches(recipe: Recipe, lengths: Sequence[int]) -> Recipe:
         return recipe
     train, before = job.config.train, resume_offsets(job)["steps"]
     if not (decay_start(train, before) or same_rates(train, 2 * train.steps, train.steps, before)):
-        raise UserError(
-            f"The grid's budgets branch from a run before its decay, and in {recipe.cell} the learning rate falls from "
-            "the warm-up on. Set train.schedule=wsd, with more steps than its warm-up and its decay take."
+        warn_once(
+            "The learning rate falls from the warm-up on, so each branch trains nearly all of its own steps. To share "
+            "them, set train.schedule=wsd, with more steps than its warm-up and its decay take."
         )
     steps = {*job.config.checkpoint.milestones, *(_leaves_at(job, length) for length in lengths)} - {0}
     config = job.config.override({"checkpoint.milestones": tuple(sorted(steps))})
