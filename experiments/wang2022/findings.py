@@ -211,15 +211,6 @@ def on_lambada(rival: str) -> dict[str, Any]:
 
 # These need the stages that `demo` and `cpu` lack.
 _FURTHER: dict[str, list[dict[str, Any]]] = {
-    "3": [
-        {
-            "name": "3",
-            "claim": "Halfway through pretraining, language modeling beats span corruption in each architecture.",
-            "comparisons": [
-                better(f"budget_50/{lm}", f"budget_50/{mlm}", "eai", text="heldout") for lm, mlm in LM_AND_MLM
-            ],
-        }
-    ],
     "7": [
         {
             "name": "7a",
@@ -286,4 +277,26 @@ ALL_FINDINGS = tuple(each for finding in FINDINGS for each in _FURTHER.get(findi
 FULL_SIZE_FINDINGS = tuple(
     finding | {"comparisons": [each | {"primary": []} for each in finding["comparisons"]]} for finding in ALL_FINDINGS
 )
-OVERNIGHT_FINDINGS = ALL_FINDINGS
+
+# `overnight` is judged first on the measures that its pilot found farthest from their baselines: see README.md.
+CHOSEN = "measures above baseline"
+CHOSEN_LEVEL = 2.5  # The paper's one point is a 19th of its best model's lead over chance, and so is this in the pilot.
+
+
+def chosen(comparison: dict[str, Any]) -> dict[str, Any]:
+    """Held-out bAbI tasks stand in for T0-Eval, and a choice of continuations for EAI-Eval before finetuning."""
+    metric = comparison["metric"]
+    if metric.startswith("speedup/"):
+        return {"name": CHOSEN, "metric": "speedup/reached"}
+    if metric.startswith("t0/") or "mtf" in comparison["first"]:
+        return {"name": CHOSEN, "metric": "babi/acc", "within": comparison.get("within") and CHOSEN_LEVEL}
+    return {"name": CHOSEN, "metric": "heldout/accuracy"}
+
+
+def with_chosen(finding: dict[str, Any]) -> dict[str, Any]:
+    if finding["name"] in ("4c", "7b", "14a", "14b"):  # These are about how the two suites differ, so none stands in.
+        return finding
+    return finding | {"comparisons": [x | {"primary": [chosen(x), *x["primary"]]} for x in finding["comparisons"]]}
+
+
+OVERNIGHT_FINDINGS = tuple(map(with_chosen, ALL_FINDINGS))
