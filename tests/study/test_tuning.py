@@ -203,11 +203,23 @@ def test_multitask_finetuning_picks_its_rate_on_the_mixtures_loss_and_another_st
         sweep(dataclasses.replace(grid, stages=[other]), path, quick, data=task_data)
 
 
-def test_a_mixture_without_validation_rows_cannot_be_tuned_and_nothing_takes_its_rate(quick, task_data, tmp_path):
+def test_tuning_on_a_mixture_without_validation_rows_is_refused_before_any_training(quick, task_data, tmp_path):
+    grid = Grid({}, seeds=[0], stages=[Finetune("mtf", sets=["moods"], learning_rates=[0.01, 0.03])])
+    with pytest.raises(UserError, match="stage mtf has no validation split"):
+        sweep(grid, tmp_path / "study", quick, data=task_data)
+    assert not list((tmp_path / "study").rglob("run.json"))
+
+
+def test_no_stage_takes_the_rate_of_one_whose_trials_failed(quick, task_data, tmp_path, monkeypatch):
+    def fail(*_):
+        raise UserError("The disk is full.")
+
+    monkeypatch.setattr(lr_search, "try_rate", fail)
+    shutil.copy(task_data / "moods/train.jsonl", task_data / "moods/validation.jsonl")
     tuned = Finetune("mtf", sets=["moods"], learning_rates=[0.01, 0.03])
     grid = Grid({}, seeds=[0], stages=[tuned, Finetune("again", sets=["moods"], rate_from="mtf")])
     own, other = sweep(grid, tmp_path / "study", quick, data=task_data).failed.values()
-    assert "no validation split" in own and "has picked none" in other
+    assert "The disk is full." in own and "has picked none" in other
 
 
 @pytest.mark.parametrize(

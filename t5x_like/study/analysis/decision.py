@@ -89,7 +89,7 @@ def decisions(sweep: Sweep) -> list[Decision]:
     if not sweep.folder.uses:
         return []
     stages = dict.fromkeys(sweep.folder.uses, sweep.stage(PRETRAIN))
-    stages |= {stage.name: stage for stage in _tasks(sweep) if not sweep.is_repeat(stage)}
+    stages |= {stage.name: stage for stage in _tasks(sweep) if not sweep.folder.is_repeat(stage)}
     return [_decide(sweep, use, stage) for use, stage in stages.items()]
 
 
@@ -203,7 +203,7 @@ def _branches(sweep: Sweep, stage: StageRecord) -> list[tuple[StageRecord, Stage
     if stage.kind != "downstream":
         return [(x, x) for x in sweep.folder.stages if x.is_other_budget]
     repeats = [x for x in _tasks(sweep) if (x.title or x.name) == (stage.title or stage.name)]
-    return [(sweep.stage(x.after), x) for x in repeats if sweep.is_repeat(x)]
+    return [(sweep.stage(x.after), x) for x in repeats if sweep.folder.is_repeat(x)]
 
 
 def agreement(small: Sequence[Standing], large: Sequence[Standing]) -> tuple[int, int]:

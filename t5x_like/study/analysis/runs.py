@@ -173,10 +173,6 @@ class Sweep:
     def stage(self, name: str) -> StageRecord:
         return self.folder.stage(name)
 
-    def is_repeat(self, stage: StageRecord) -> bool:
-        """Says whether a stage does another's task again, from random weights or at another budget."""
-        return bool(stage.control_of) or self.stage(stage.after).is_other_budget
-
     def suite(self, name: str) -> SuiteScores | None:
         """Any run's scores, for what all share: the sets, their sizes and chance."""
         return next((run.suites[name] for cell in self.models for run in cell.runs if name in run.suites), None)

@@ -172,6 +172,10 @@ class SweepFolder:
     def stage(self, name: str) -> StageRecord:
         return next((stage for stage in self.stages if stage.name == name), StageRecord(name))
 
+    def is_repeat(self, stage: StageRecord) -> bool:
+        """Says whether a stage does another's work again, from random weights or at another budget."""
+        return bool(stage.control_of) or stage.is_other_budget or self.stage(stage.after).is_other_budget
+
     def error_file(self, entry: RunEntry) -> Path:
         return error_file(self.run(entry))
 

@@ -40,11 +40,15 @@ def spare_probe(job: Job) -> continuation.Probe:
     return dataclasses.replace(both, pairs=spare)
 
 
+def check_can_be_judged(job: Job, stage: str) -> None:
+    """Refuses a stage whose trials would have no held-out loss. A task brings examples of its own."""
+    if not job.task and not job.loader.data_source.has_validation:
+        raise UserError(f"The data of the stage {stage} has no validation split to pick a learning rate on. Add one.")
+
+
 def try_rate(trial: RunFolder, rate: float, job: Job, stage: str = PRETRAIN) -> None:
     """Trains a job at one learning rate, and records its score. A task's job has the examples to be judged on."""
     job = _at(rate, job)
-    if stage != PRETRAIN and not job.task and not job.loader.data_source.has_validation:
-        raise UserError(f"The data of the stage {stage} has no validation split to pick a learning rate on. Add one.")
     log.info(f"Trying the learning rate {rate:g}: {trial.path}")
     try:
         train(job, trial.path)

@@ -100,7 +100,7 @@ def sweep(
         seeds: In the place of the grid's.
         limit: Examples of each evaluation set, in the place of the grid's.
         data: A folder of task data, "hub" or "tfds". Without it, the stages that need some are skipped.
-        stages: Only these, and those that they start from. Evaluation on suites is the stage "evaluate".
+        stages: Only these, and those that they need. Evaluation on suites is the stage "evaluate".
         workers: How many processes share the runs on this machine's CPU. By default this process does them all.
         setup_only: Stops before the first run, with mixtures stored, suites checked and runs listed.
         wait: False returns as soon as other workers hold all that is left.
@@ -137,6 +137,9 @@ def sweep(
     check_checkpoints(path, manifest.earlier_sweep(path), tuple(grid.checkpoints))
     with _each_message_once():
         schedule = task_data.with_mixtures(schedule, data, path)
+        for recipe in schedule.due:
+            if recipe.job and recipe.rates:
+                lr_search.check_can_be_judged(recipe.job, recipe.stage.name)
         folder = manifest.listing(path, schedule, manifest.earlier_sweep(path))
         stamp = task_data.check_suites(schedule, data, folder, overlap_check) if schedule.evaluates else ""
         manifest.keep(folder, schedule)

@@ -289,7 +289,7 @@ def with_scoring(units: list[WorkItem], folder: SweepFolder, first_seed: int) ->
         recipe, stage = unit.recipe, folder.stage(unit.entry.stage)
         is_task = stage.kind == "downstream"
         if recipe.job:
-            is_main = not (stage.control_of or stage.is_other_budget or folder.stage(stage.after).is_other_budget)
+            is_main = not folder.is_repeat(stage)
             serves = is_main and unit.seed == first_seed
             for kind in dict.fromkeys(_kind_of(use, is_task) for use in uses_of(folder, stage.name)):
                 found.append(kind(folder, recipe, unit.seed, [unit], serves, texts))

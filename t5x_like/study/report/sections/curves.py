@@ -88,7 +88,9 @@ def training(study: Study) -> Section | None:
         figures.append(Figure("loss-unfinished", chart, "Training loss so far, of the cells with no finished run."))
     for sweep in study.sweeps:
         colors = {cell.name: color for cell, color in sweep_palette(study, sweep).items()}
-        for stage in (stage.name for stage in sweep.folder.stages if stage.finetunes and not sweep.is_repeat(stage)):
+        for stage in (
+            stage.name for stage in sweep.folder.stages if stage.finetunes and not sweep.folder.is_repeat(stage)
+        ):
             if cells := [cell for cell in sweep.later if cell.stage == stage and len(curve(cell, "tokens", ["loss"]))]:
                 own = {cell: colors[cell.name] for cell in cells if cell.name in colors}
                 chart = curve_chart(cells, "tokens", ["loss"], "Finetuning loss", own)

@@ -49,7 +49,7 @@ def _columns(sweep: Sweep) -> list[_Column]:
     return [
         _Column(stage, measure, [cell for cell in sweep.later if cell.stage == stage.name and cell.scores(measure)])
         for stage in sweep.folder.stages
-        if not (sweep.folder.uses and sweep.is_repeat(stage))
+        if not (sweep.folder.uses and sweep.folder.is_repeat(stage))
         for measure in _measures(sweep, stage)
     ]
 
