@@ -1,4 +1,4 @@
-"""The findings of Wang et al. 2022 (arXiv 2204.05832 v1), as data. docs/report.md describes the fields.
+"""The findings of Wang et al. 2022 (arXiv 2204.05832 v1), as data. docs/statistics.md describes the fields.
 
 Accuracy can sit at chance in small models, so two likelihoods are the primary measures: the bits per byte of the right
 answer, and the probability that the right choice gets among the choices. They and the margins of "level" are ours, and

@@ -1,6 +1,6 @@
 """Turn text files, a data set on the hub, a seqio Task or Mixture, or prompted sets into a token store.
 
-Reads text, JSON, JSON Lines, CSV, TSV, Excel and Parquet: plain, gz, xz or zstd.
+Reads text, JSON, JSON Lines, CSV, TSV, Excel and Parquet: plain, gzip, xz, zstd or bzip2.
 See docs/data.md and docs/multitask.md.
 """
 

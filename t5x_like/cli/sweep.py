@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", help="a base config to use in place of the grid's own config and sizes")
     parser.add_argument("--seeds", type=seeds, help="as in 0,1,2, in place of the grid's")
     parser.add_argument("--data", metavar="DIR", help="task data (a folder, hub or tfds) to finetune and evaluate on")
-    parser.add_argument("--stages", type=names, help="as in mtf,evaluate: only these, and those that they start from")
+    parser.add_argument("--stages", type=names, help="as in mtf,evaluate: only these, and those that they need")
     parser.add_argument(
         "--limit", type=options.positive, help="examples of each evaluation set, in place of the grid's"
     )

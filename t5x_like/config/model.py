@@ -57,7 +57,7 @@ class ModelConfig:
     global_tokens: int = unset(0)
     stride: int = unset(64)  # A strided layer sees tokens less than this far away, and those a multiple of it away.
     random_features: int = unset(64)  # Performer's random features for each head.
-    state_size: int = unset(16)  # The size of the state of each of Mamba's channels.
+    state_size: int = unset(16)  # The size of the state of each channel, in Mamba and S4.
     conv_size: int = unset(4)  # The width of Mamba's convolution.
     expansion: int = unset(2)  # Mamba has so many times `width` channels.
 

@@ -108,8 +108,12 @@ def _plain(model: Model) -> Model:
                 "weights. Use the run with `t5x-like predict`, or finetune with model.lora_rank, which can be merged."
             )
     config, params = merged(config, params)
-    if model.module.predicts_tokens:  # Its pretraining head has no part in its logits.
-        config = dataclasses.replace(config, pretraining_head="", pretraining_head_args={})
+    if not model.module.predicts_tokens:
+        raise UserError(
+            f"No transformers class has the pretraining head '{config.pretraining_head}', and this model has learned "
+            "no other output. Finetune it on a task, and export that run."
+        )
+    config = dataclasses.replace(config, pretraining_head="", pretraining_head_args={})  # It has no part in the logits.
     if config.head and not model.task:
         log.warning("This model has a task's head and no task. It is exported without that head.")
         config = dataclasses.replace(config, head=None)

@@ -11,7 +11,7 @@ from t5x_like.config.run import Config
 from t5x_like.errors import UserError, unknown
 from t5x_like.models.cost import active_parameters, weights_of
 from t5x_like.planning.compiling import compile_only_gpus, compile_step, compiled_bytes
-from t5x_like.planning.dummy_data import job_to_plan
+from t5x_like.planning.dummy_data import DummyDataSource, job_to_plan
 from t5x_like.progress import progress
 from t5x_like.runtime.hardware import HARDWARE, Hardware
 from t5x_like.runtime.mesh import (
@@ -177,7 +177,7 @@ def _warnings(job: Job, mesh: dict[str, int], devices: int, hardware: Hardware, 
 
 
 def _assumptions(job: Job, hardware: Hardware, source: str, utilization: float) -> Iterator[str]:
-    if not (job.config.data.path or job.config.data.task):
+    if isinstance(job.loader.data_source, DummyDataSource):
         rows = "inputs and targets" if job.loader.data_source.has_inputs else "plain text"
         yield f"With no data given, rows are of {rows}, and the embedding has {job.config.model.vocab_size:,} ids."
     rate = f"{utilization:.0%} of {hardware.peak_flops / 1e12:.4g} TFLOP/s a device ({source})"

@@ -94,6 +94,7 @@ def test_an_adapter_alone_learns_and_has_optimizer_state(task_config, pretrained
     assert sum(x.size for x in jax.tree.leaves(state) if x.ndim) == 2 * sum(after[name].size for name in moved)
     assert generate(model, "of class", max_new_tokens=16).strip() == predict(model, ["of class"], beams=1)[0]["text"]
     assert plan(config).bytes_per_device < plan(config.override({"train.trainable": "*"})).bytes_per_device
+    assert not any("no data" in line for line in plan(config).assumptions)
 
 
 @pytest.mark.slow

@@ -119,6 +119,8 @@ def test_it_is_tuned_and_finetuned_in_a_sweep_and_refuses_to_score_text(quick, t
     assert "pretraining_head" not in t5x_like.load(run / "task" / "seed-0").params
     with pytest.raises(UserError, match="never learned to predict tokens"):
         t5x_like.score(run / "seed-0", [("a", "b")])
+    with pytest.raises(UserError, match="Finetune it on a task, and export that run"):
+        t5x_like.export(run / "seed-0", tmp_path / "exported")
 
 
 @pytest.mark.slow

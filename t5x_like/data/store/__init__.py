@@ -1,4 +1,4 @@
-"""A token store: documents as ragged arrays of ids, read as they are needed. store_writer.py makes one."""
+"""A token store: documents as ragged arrays of ids, read as they are needed. writer.py makes one."""
 
 import dataclasses
 import functools
