@@ -9,6 +9,7 @@ not_in_nav: /experiments/*/cpu/
 nav:
   - Start:
       - Overview: README.md
+      - docs/install.md
       - docs/tutorial.md
       - docs/glossary.md
   - Compare models: [docs/compare.md, docs/data.md, docs/training.md, docs/sweeps.md, docs/uses.md, docs/report.md, docs/statistics.md, docs/scaling.md]
@@ -45,6 +46,7 @@ nav:
   - What ships: [docs/models.md, docs/t5x.md, docs/objectives.md, docs/mixers.md, docs/experts.md]
   - Reference: [docs/reference/api.md, docs/reference/commands.md, docs/reference/config.md, docs/figures.md]
   - Studies:
+      - Overview: experiments/README.md
       - experiments/wang2022/README.md
       - experiments/wang2022/paper.md
       - experiments/scaling/README.md
