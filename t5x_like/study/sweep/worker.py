@@ -69,7 +69,7 @@ class Worker:
                 return None
             else:
                 if not waited:
-                    log.info(f"Waiting for other workers, which hold {len(ready)} of the units that are left.")
+                    log.info("Waiting for other workers, which have all the work that can start.")
                 waited = True
                 claims.pause(ready[0].folder.path)
 
