@@ -13,7 +13,7 @@ from t5x_like.runtime import checkpoints
 from t5x_like.runtime.run_folder import RunFolder
 from t5x_like.study.analysis.decision import decisions
 from t5x_like.study.analysis.runs import collect
-from t5x_like.study.report.sections import budgets
+from t5x_like.study.report.sections import budgets, cost
 from t5x_like.study.sweep.budgets import serving_flops
 from t5x_like.study.sweep.folder import SweepFolder
 from t5x_like.study.sweep.recipes import recipes_of
@@ -63,6 +63,14 @@ def test_so_is_a_branch_of_an_encoder_decoders_prefix_lm_with_dropout(wsd, tmp_p
     assert sweep(Grid({}, seeds=[3], budgets=[0.5]), tmp_path / "study", wsd)[:3] == (2, 0, {})
     train(load_config("tiny", wsd | {"seed": 3, "train.steps": 10, "train.batch_size": 4}), tmp_path / "short")
     assert_same_run(tmp_path / "study/base/budget_50/seed-3", tmp_path / "short")
+
+
+def test_the_reports_total_counts_the_steps_that_a_branch_shares_once(study):
+    found = collect([study])
+    whole, branch = (run.metrics for run in found.runs)
+    assert cost.spent(found, "flops") == pytest.approx((20 + 3) * found.models[0].cost.flops_per_step)
+    own_seconds = branch[-1]["seconds"] - whole[6]["seconds"]
+    assert cost.spent(found, "seconds") == pytest.approx(whole[-1]["seconds"] + own_seconds)
 
 
 def test_a_finished_run_is_extended_from_before_its_decay_and_keeps_its_model(study, short, wsd, tmp_path, monkeypatch):

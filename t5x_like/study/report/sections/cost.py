@@ -1,5 +1,6 @@
 """What each cell costs."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -17,14 +18,24 @@ def section(study: Study) -> Section | None:
     if not rows:
         return None
     width = len(_HEADER) - all(row[-1] == "–" for row in rows)  # Utilization needs a device whose peak is known.
-    last = [run.metrics[-1] for run in study.runs if run.metrics]
-    seconds, flops = (sum(logged[field] for logged in last) for field in ("seconds", "flops"))
+    seconds, flops = spent(study, "seconds"), spent(study, "flops")
     note = (
         "Each figure is for one run of one stage; time and speed are medians over finished seeds. All runs together "
-        f"have trained for {duration(seconds)} and spent {words.scientific(flops)} FLOPs. Runs that "
-        "shared a device with other workers are slower than they would be alone."
+        f"have trained for {duration(seconds)} and spent {words.scientific(flops)} FLOPs, apart from trials of other "
+        "learning rates. Runs that shared a device with other workers are slower than they would be alone."
     )
     return Section("Parameters and cost", [Table(_HEADER[:width], [row[:width] for row in rows], note=note)])
+
+
+def spent(study: Study, field: str) -> float:
+    """Adds up the runs' seconds or flops. The part of its log that a branch copied counts once."""
+    stretches: dict[tuple[object, ...], float] = {}
+    for cell in study.models:
+        for run in cell.runs:
+            for before, logged in itertools.pairwise([{field: 0.0}, *run.metrics]):
+                moment = (cell.sweep, cell.name, run.entry.seed, logged["step"], logged["seconds"])
+                stretches.setdefault(moment, logged[field] - before[field])
+    return sum(stretches.values())
 
 
 def _row(cell: Cell) -> list[str]:
