@@ -148,9 +148,10 @@ def _read(run: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, An
             found = ocp.load_checkpointables(path, like)
         expected = dict(_checksums(path))
     except Exception as error:  # Orbax and TensorStore raise many types.
-        if is_out_of_memory(error):
-            raise
-        cause = _first_line(error)
+        root = _root_cause(error)
+        if isinstance(root, KeyboardInterrupt) or is_out_of_memory(root):
+            raise root from None
+        cause = _first_line(root)
         if _is_out_of_reach(error):
             raise UserError(
                 f"Cannot reach the checkpoint {path}: {cause}. Check the network and your access, and try again."
@@ -159,6 +160,11 @@ def _read(run: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, An
         return found, first
     changed = [name for name in like if name in expected and int(checksum(found[name])) != expected[name]]
     return found, f"the checksum of its {' and '.join(changed)} has changed" if changed else ""
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Orbax wraps whatever stops a read, even Ctrl-C, in an error about an incompatible handler."""
+    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _is_out_of_reach(error: BaseException | None) -> bool:
@@ -257,5 +263,5 @@ def _path(run: RunFolder, step: int) -> Path:
     return paths.absolute(run.checkpoints) / str(step)
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0][:200].rstrip(".")

@@ -75,3 +75,30 @@ def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(saved, mon
     with pytest.raises(UserError, match="Cannot reach the checkpoint"):
         checkpoints.restore_latest(run, parts)
     assert run.saved_steps() == [1, 2]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError(), RuntimeError("RESOURCE_EXHAUSTED: 2 GiB")])
+def test_an_interruption_or_a_lack_of_memory_is_not_taken_for_damage(saved, monkeypatch, error):
+    run, parts = saved
+    shutil.copytree(run.checkpoints / "1", run.checkpoints / "2")
+    errors, read = [error], checkpoints.ocp.handlers.PyTreeHandler.load
+
+    async def fail():
+        raise errors.pop()
+
+    async def load(*arguments):
+        return fail() if errors else await read(*arguments)
+
+    # The error arises inside Orbax, which wraps it in one of its own.
+    monkeypatch.setattr(checkpoints.ocp.handlers.PyTreeHandler, "load", load)
+    with pytest.raises(type(error)):
+        checkpoints.restore_latest(run, parts)
+    assert run.saved_steps() == [1, 2]
+
+
+def test_the_message_for_a_file_that_was_cut_short_has_the_readers_own_words(saved):
+    run, parts = saved
+    for file in run.checkpoints.rglob("d/*"):
+        file.write_bytes(file.read_bytes()[:10])
+    with pytest.raises(UserError, match=r"OUT_OF_RANGE.*If it is damaged"):
+        checkpoints.restore(run, 1, parts)
