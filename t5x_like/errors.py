@@ -24,6 +24,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
+def is_unwinding(error: BaseException | None) -> bool:
+    """Says whether an error is handled in cleaning up after an interrupt, which another must not cut short."""
+    if error is None:
+        return False
+    return isinstance(error, KeyboardInterrupt | GeneratorExit) or is_unwinding(error.__context__)
+
+
 def at_least(minimum: int, config: object, prefix: str, *fields: str) -> None:
     """Checks those of a config's `fields` that are set."""
     for field in fields:

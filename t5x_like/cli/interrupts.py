@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from t5x_like.errors import is_unwinding
+
 STATUS = 130
 _REMINDER = signal.SIGURG  # Nothing else uses it, and by default it is ignored.
 _SECONDS_BETWEEN_REMINDERS = 0.05
@@ -36,7 +38,7 @@ class Interrupts:
 
     def on_reminder(self, *_: object) -> None:
         self._answered.set()
-        if self.raised and not self.over and not _is_unwinding(sys.exception()):
+        if self.raised and not self.over and not is_unwinding(sys.exception()):
             raise KeyboardInterrupt
 
     def on_exit(self) -> None:
@@ -58,13 +60,6 @@ class Interrupts:
                 if not self._answered.wait(_SECONDS_TO_ANSWER) and presses > 1 and not self.over:
                     _leave()
                 time.sleep(_SECONDS_BETWEEN_REMINDERS)
-
-
-def _is_unwinding(error: BaseException | None) -> bool:
-    """Says whether the main thread is cleaning up after an interrupt, which another must not cut short."""
-    if error is None:
-        return False
-    return isinstance(error, KeyboardInterrupt | GeneratorExit) or _is_unwinding(error.__context__)
 
 
 def _leave() -> None:

@@ -170,6 +170,33 @@ def test_no_worker_outlives_the_command_and_each_saves_its_run(start, tmp_path, 
     assert [run.step > 0 for run in status(tmp_path / "study").runs if run.state == "stopped"] == [True, True]
 
 
+CARELESS = """
+import contextlib, pathlib, time
+from t5x_like.study.sweep import pool
+
+def work():
+    with contextlib.suppress(KeyboardInterrupt):
+        print("working", flush=True)
+        time.sleep(60)
+    try:
+        time.sleep(60)
+    finally:
+        time.sleep(3 * pool.SECONDS_BETWEEN_STOPS)
+        pathlib.Path("cleaned up").touch()
+
+with contextlib.suppress(KeyboardInterrupt), pool.interrupted_by_sigterm():
+    work()
+    raise SystemExit("It went on.")
+"""
+
+
+def test_a_stop_that_a_library_swallows_is_repeated_and_does_not_cut_the_cleaning_up_short(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", CARELESS], cwd=tmp_path, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        worker.terminate()
+    assert worker.returncode == 0 and (tmp_path / "cleaned up").exists()
+
+
 @pytest.mark.slow
 def test_workers_start_where_the_temporary_folder_is_too_long_a_path_for_a_socket(start, tmp_path):
     (folder := tmp_path / ("long" * 30)).mkdir()

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable, Hashable, Iterator
 from multiprocessing.connection import Connection
@@ -22,7 +23,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from t5x_like import machine, progress
-from t5x_like.errors import UserError
+from t5x_like.errors import UserError, is_unwinding
 from t5x_like.launch.local import ending, relay_signals
 from t5x_like.progress import Bar, log
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _PRELOADED = ["t5x_like.study.sweep.running", "tensorboardX"]
 SWEEP_BAR = "Sweep"
+SECONDS_BETWEEN_STOPS = 0.2
 _DEEPEST_BAR = 1  # The sweep's own bar, and below it one for each worker.
 
 
@@ -182,8 +184,8 @@ def _work(work: Callable[[], "Outcome"], number: int, workers: int, pipe: Connec
     log.handlers, log.propagate = [parent], False
     log.setLevel(level)
     try:
-        signal.signal(signal.SIGTERM, _interrupt_once)
-        parent.send("trained", work().trained)
+        with interrupted_by_sigterm():
+            parent.send("trained", work().trained)
     except KeyboardInterrupt:  # Its run is saved.
         raise SystemExit(130) from None
     except (UserError, OSError) as error:
@@ -191,10 +193,31 @@ def _work(work: Callable[[], "Outcome"], number: int, workers: int, pipe: Connec
         raise SystemExit(2) from None
 
 
-def _interrupt_once(*_: object) -> None:
-    """Outside the training loop, which saves first, a stop unwinds the stack, so that the worker's locks are freed."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise KeyboardInterrupt
+@contextlib.contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """Outside the training loop, which saves first, a stop unwinds the stack, so that the worker's locks are freed.
+
+    A finalizer or a library's `except` may swallow the KeyboardInterrupt, so it is raised again until it takes effect.
+    """
+    asked = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        asked.set()
+        if not is_unwinding(sys.exception()):
+            raise KeyboardInterrupt
+
+    def repeat() -> None:
+        asked.wait()
+        while True:
+            time.sleep(SECONDS_BETWEEN_STOPS)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=repeat, daemon=True).start()
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if asked.is_set() else signal.SIG_DFL)
 
 
 def _stop_with_parent() -> None:
