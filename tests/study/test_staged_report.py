@@ -13,7 +13,7 @@ from t5x_like.study.analysis.runs import collect
 from t5x_like.study.analysis.suite_scores import suite_scores
 from t5x_like.study.report import markdown, report, spreadsheets
 from t5x_like.study.report.document import Document
-from t5x_like.study.report.sections import curves, headline, runs, suites
+from t5x_like.study.report.sections import curves, findings, headline, runs, suites
 from t5x_like.study.sweep.folder import RateTrials
 from tests.study.made_up_sweeps import HOSTILE, answers, both_pages, read_csv, write_staged_sweep, write_suites
 
@@ -100,6 +100,16 @@ def test_both_pages_say_what_ran_and_what_did_not(staged):
             HOSTILE,
         ):
             assert phrase in page.text
+
+
+def test_a_verdict_says_whether_all_or_some_of_its_scores_are_at_chance(tmp_path):
+    claims = [
+        finding("learns", f"mtf/{T5}", f"pretrain/{T5}"),
+        finding("both guess", f"pretrain/{GPT}", f"pretrain/{PLM}"),
+        finding("guesses", f"pretrain/{GPT}", "chance", within=30),
+    ]
+    table = findings.overview(collect([write_staged_sweep(tmp_path, claims, seeds=range(3)).path])).blocks[1]
+    assert [row[2].detail for row in table.rows] == ["some scores at chance", "scores at chance", "scores at chance"]
 
 
 def test_results_have_one_row_a_run_with_the_scores_that_evaluation_stored(staged):

@@ -121,8 +121,14 @@ def _overall(evidence: Evidence, finding: Finding, column: str) -> Value:
         parts.append("one seed")
     if all(answer.lead.identical for answer in answers):
         parts.append("identical scores")
-    if flagged := [answer for answer in answers if any(answer.at_chance)]:
-        parts.append("scores at chance" if len(flagged) == len(answers) else "some scores at chance")
+    at_chance = [
+        flag
+        for question, answer in zip(questions, found, strict=True)
+        if isinstance(answer, Answer)
+        for flag in (answer.at_chance[:1] if question.second == CHANCE else answer.at_chance)
+    ]
+    if any(at_chance):
+        parts.append("scores at chance" if all(at_chance) else "some scores at chance")
     return Value(verdict, "; ".join(parts), tone=_TONES[verdict])
 
 
