@@ -148,11 +148,12 @@ def _read(run: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, An
             found = ocp.load_checkpointables(path, like)
         expected = dict(_checksums(path))
     except Exception as error:  # Orbax and TensorStore raise many types.
-        root = _root_cause(error)
-        if isinstance(root, KeyboardInterrupt) or is_out_of_memory(root):
-            raise root from None
-        cause = _first_line(root)
-        if _is_out_of_reach(error):
+        chain = _causes(error)
+        for link in reversed(chain):
+            if isinstance(link, KeyboardInterrupt) or is_out_of_memory(link):
+                raise link from None
+        cause = _first_line(chain[-1])
+        if any(map(_is_out_of_reach, chain)):
             raise UserError(
                 f"Cannot reach the checkpoint {path}: {cause}. Check the network and your access, and try again."
             ) from error
@@ -162,17 +163,14 @@ def _read(run: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, An
     return found, f"the checksum of its {' and '.join(changed)} has changed" if changed else ""
 
 
-def _root_cause(error: BaseException) -> BaseException:
-    """Orbax wraps whatever stops a read, even Ctrl-C, in an error about an incompatible handler."""
-    return _root_cause(error.__cause__) if error.__cause__ else error
+def _causes(error: BaseException) -> list[BaseException]:
+    """Lists an error and its causes, the root last. Orbax wraps whatever stops a read, even Ctrl-C, in its own."""
+    return [error, *_causes(error.__cause__)] if error.__cause__ else [error]
 
 
-def _is_out_of_reach(error: BaseException | None) -> bool:
+def _is_out_of_reach(error: BaseException) -> bool:
     """Such an error says nothing about the checkpoint, so it is no reason to give up its steps."""
-    if error is None:
-        return False
-    told = isinstance(error, PermissionError | ConnectionError | TimeoutError) or _OUT_OF_REACH.search(str(error))
-    return bool(told) or _is_out_of_reach(error.__cause__)
+    return isinstance(error, PermissionError | ConnectionError | TimeoutError) or bool(_OUT_OF_REACH.search(str(error)))
 
 
 def _set_aside(run: RunFolder, causes: dict[int, str], sound: int) -> None:
