@@ -5,7 +5,9 @@ use_directory_urls: false
 theme: {name: readthedocs, highlightjs: false, navigation_depth: 2}
 markdown_extensions: [tables, fenced_code, {toc: {permalink: true}}]
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
-not_in_nav: /experiments/*/cpu/
+not_in_nav: |
+  /experiments/*/cpu/
+  /experiments/wang2022/overnight/
 nav:
   - Start:
       - Overview: README.md
