@@ -38,19 +38,22 @@ def run(args: argparse.Namespace) -> int:
     if wrong := [text for text in args.task_field if "=" not in text]:
         raise UserError(f"--task-field {wrong[0]} has no value. Write TASK.FIELD=VALUE.")
     from t5x_like.study.compare.command import compare
+    from t5x_like.study.report.sections.choice import no_gain_from_pretraining
 
     same = ("task", "time", "vary", "text_field", "text_unit", "split_on", "workers")
     given: dict[str, Any] = {name: getattr(args, name) for name in same}
     given |= {"imports": ",".join(args.imports), "task_field": dict(text.split("=", 1) for text in args.task_field)}
     found = compare(args.corpus, args.out, args.overrides, **given)
 
-    rows = [["Use", "Choose", "Lead", "Score", "Baseline"]]
+    rows = [["Use", "Choose", "Lead over the rest", "Score", "Baseline"]]
     for use, each in found.recommendations.items():
         lead = "" if each["cell"] is None else "significant" if each["significant"] else "not significant"
         scores = ["-" if each[name] is None else f"{each[name]:.3f}" for name in ("score", "baseline")]
         choice = each["cell"] or ("nothing beats the baseline" if each["best"] else "no cell has a score")
         rows.append([f"{use} ({each['metric']})" if each["best"] else use, choice, lead, *scores])
     lines = [*options.aligned(rows, text_columns=3), *(f"{run} failed: {cause}" for run, cause in found.failed.items())]
+    if unaided := [use for use, x in found.recommendations.items() if x["cell"] and x["pretraining_helped"] is False]:
+        lines.append(no_gain_from_pretraining(unaided))
     lines.append(f"{found.seeds} seeds in {found.seconds / 60:.1f} minutes. Open {found.report} in a browser.")
     options.emit(args, found._asdict() | {"report": str(found.report), "grid": str(found.grid)}, "\n".join(lines))
     return 1 if found.failed else 0

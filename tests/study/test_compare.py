@@ -250,6 +250,13 @@ def test_the_saved_grid_is_the_one_that_runs_and_tunes_every_cell_alike(chosen, 
     assert [stage.title for stage in saved.stages][1:] == ['it\'s "news"']
 
 
+@pytest.mark.parametrize(("steps", "is_short"), [(2, True), (500, False)])
+def test_a_time_that_allows_little_finetuning_gets_a_warning(tmp_path, caplog, steps, is_short):
+    [task] = read_tasks([table(tmp_path / "news.csv", labeled)], {})
+    choosing._Finetuning(steps, SIZES[0], 32, 4.0, 1).stage(task, tmp_path, 1)
+    assert ("a finetuning on news reads at most about" in caplog.text) is is_short
+
+
 @pytest.mark.parametrize("seconds_a_seed", [40, 120, 230])
 def test_seeds_fill_the_time_that_is_left(tmp_path, monkeypatch, seconds_a_seed):
     """The sweep is a clock here, which charges two more seeds for the trials and 20 seconds for each start."""

@@ -86,6 +86,28 @@ def test_the_summary_claims_that_the_use_matters_only_if_no_cell_would_do_for_al
     assert summary.startswith("Causal decoder · span corruption") and summary.endswith("on first and second.")
 
 
+def test_a_cell_that_misses_the_baseline_but_is_level_with_the_best_does_not_show_that_the_use_matters(tmp_path):
+    write_sweep_with_uses(tmp_path, {"first": [2.0, *[2.5] * 6], "second": [2.001, 2.0, *[2.5] * 5]}, {}, **ALONE)
+    first, second = read(tmp_path)[1]
+    standings = [dataclasses.replace(x, beats_baseline=x is second.best) for x in second.standings]
+    second = dataclasses.replace(second, standings=standings)
+    assert first.significant and second.contenders == [first.recommended]
+    assert "cannot show that the use matters" in choice.summary([first, second])
+
+
+def test_the_summary_names_a_task_on_which_pretraining_gave_the_chosen_cell_nothing(whole):
+    sweep, made = whole
+    helped = {use: found["pretraining_helped"] for use, found in recommendations(sweep).items()}
+    assert helped["news"] is True and helped["continuation"] is None
+    assert "random weights" not in choice.summary(made)
+
+    news = made[2]
+    control, gain = news.scratch[news.recommended]
+    noise = gain._replace(mean=gain.margin / 2)
+    unaided = dataclasses.replace(news, scratch={news.recommended: (control, noise)})
+    assert "On news, the chosen cell does not significantly beat the same" in choice.summary([made[0], unaided])
+
+
 def test_every_cell_stands_beside_the_baseline_the_public_model_and_its_control(whole):
     sweep, made = whole
     scores = text_of(uses.scores(sweep, made, ""))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import pytest
@@ -62,6 +63,11 @@ def test_a_file_of_ones_own_is_scored_without_task_data_and_again_when_its_templ
         assert sweep(grid, tmp_path / "study", quick).skipped == {}
     results = tmp_path.glob("study/*/seed-0/evaluation/quiz*.json")
     assert len({json.loads(result.read_text())["metrics"]["logprob"] for result in results}) == 2
+
+
+def test_a_sweep_says_before_it_trains_which_stages_lack_task_data(quick, tmp_path, caplog):
+    sweep(GRID, tmp_path / "study", quick, setup_only=True)
+    assert re.search(r"need task data, and are skipped: tune, evaluate\. .*`data=`", caplog.text)
 
 
 def test_stages_that_need_task_data_are_skipped_and_recorded(first):

@@ -83,6 +83,14 @@ class Decision:
         """The best leads every other cell. Two-sided intervals allow for its having been picked as the best."""
         return len(self.standings) > 1 and not self.contenders
 
+    @property
+    def pretraining_helped(self) -> bool | None:
+        """Says whether the best cell significantly beats itself from random weights, or is None if that is untested."""
+        if not self.best or self.best.cell not in self.scratch:
+            return None
+        _, gain = self.scratch[self.best.cell]
+        return None if gain.margin is None else bool(gain.above_zero)
+
 
 def decisions(sweep: Sweep) -> list[Decision]:
     """Decides each of the grid's uses, and then each downstream task. A grid without uses gives none."""

@@ -28,6 +28,7 @@ def recommendation(decision: Decision) -> dict[str, Any]:
         "beats_baseline": bool(decision.beats_baseline),
         "significant": bool(decision.significant),
         "level_with": [cell.name for cell in decision.contenders],
+        "pretraining_helped": decision.pretraining_helped,
     } | figures(best, decision.measure)
 
 

@@ -42,6 +42,7 @@ _TEXT_FOR_RUNS = 8  # Times what one run reads, so that seeds see different text
 _CHARACTERS_A_TOKEN = 4
 _PREPARING_SECONDS = 10
 _MANY_EPOCHS = 4
+_FEW_EXAMPLES = 1000  # To finetune on.
 _BYTES_AN_EXAMPLE = 300  # A prefix and its continuation, and what is left over at a document's end.
 _SECONDS_BETWEEN_SAVES = 300
 _MORE_RATES_FOR_ANOTHER_OPTIMIZER = 5  # Adafactor's best rate may be a hundred times Muon's.
@@ -241,7 +242,12 @@ class _Finetuning:
         writes = task.task.spec.as_text or not task.task.loss
         input_length = room(inputs, 64 if writes else self.size.length, 2 * self.size.length)
         fields = self._fields(input_length, room(targets, 16, self.size.length) if writes else None)
-        rows = max(math.ceil(self.steps * self.size.tokens_a_step / (inputs.mean() + targets.mean())), 1000)
-        files = task.write(out / "tasks" / name, rows, self.examples)
+        read = math.ceil(self.steps * self.size.tokens_a_step / (inputs.mean() + targets.mean()))
+        files = task.write(out / "tasks" / name, max(read, _FEW_EXAMPLES), self.examples)
+        if read < _FEW_EXAMPLES:
+            log.warning(
+                f"In this time, a finetuning on {task.name} reads at most about {read:,} examples, which may be too "
+                "few to tell the cells apart. A longer `time=`, with a new `out=`, gives it more."
+            )
         described = {"name": name, "title": task.name, "metrics": [task.metric], "tuning": files.pop("tuning")}
         return described | {"task": task.fields | files} | fields

@@ -32,7 +32,7 @@ from t5x_like.study.compare.sizing import FIRST_SEEDS, RATES, seconds_in
 from t5x_like.study.compare.tasks import files_of, read_tasks
 from t5x_like.study.report import write_report
 from t5x_like.study.sweep.recipes import recipes_of
-from t5x_like.study.sweep.running import sweep
+from t5x_like.study.sweep.running import each_message_once, sweep
 
 _MOST_SEEDS = 20
 _LOCK, _CLOCK = ".compare.lock", "clock"
@@ -134,7 +134,7 @@ def compare(
 
     folder.mkdir(parents=True, exist_ok=True)
     refusal = f"Another process is comparing in {folder}. Wait for it, or choose another folder."
-    with sole_writer(folder / _LOCK, refusal), _clock(plan, folder, seconds, started) as spent:
+    with sole_writer(folder / _LOCK, refusal), _clock(plan, folder, seconds, started) as spent, each_message_once():
         if request:
             plan.grid, plan.seeds = choose(request, folder, seconds, count, spent), FIRST_SEEDS
             plan.seconds_before = spent()

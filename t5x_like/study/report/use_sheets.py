@@ -15,7 +15,7 @@ Decided = Sequence[tuple[Sweep, Sequence[Decision]]]
 _COSTS = ["train_flops", "serve_flops", "cache_bytes", "latency_seconds"]
 _RECOMMENDATIONS = [
     *("sweep", "use", "cell", "best", "metric", "lower_is_better", "score", "low", "high", "baseline"),
-    *("baseline_name", "beats_baseline", "significant", "level_with", *_COSTS),
+    *("baseline_name", "beats_baseline", "significant", "level_with", *_COSTS, "pretraining_helped"),
 ]
 _USES = [
     *("sweep", "use", "cell", "status", "budget_share", "metric", "seeds", "score", "low", "high", "baseline"),

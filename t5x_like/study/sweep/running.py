@@ -135,7 +135,12 @@ def sweep(
         _check_meshes(schedule)
         check_workers(pool.workers if pool else None)
     check_checkpoints(path, manifest.earlier_sweep(path), tuple(grid.checkpoints))
-    with _each_message_once():
+    with each_message_once():
+        if without_data := [name for name, cause in schedule.skipped.items() if cause == agenda.NO_DATA]:
+            log.warning(
+                f"These stages need task data, and are skipped: {', '.join(without_data)}. To add them, now or later, "
+                "give a folder as `data=`, or use `data='hub'`."
+            )
         schedule = task_data.with_mixtures(schedule, data, path)
         for recipe in schedule.due:
             if recipe.job and recipe.rates:
@@ -203,7 +208,7 @@ def _check_meshes(schedule: Agenda) -> None:
 
 
 @contextlib.contextmanager
-def _each_message_once() -> Iterator[None]:
+def each_message_once() -> Iterator[None]:
     """Every run meets the same missing sets and overlong examples."""
     seen = set[str]()
 

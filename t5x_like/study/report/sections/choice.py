@@ -11,7 +11,8 @@ from t5x_like.study.uses.record import Serving
 _HEADER = ["Use", "Choose", "Score", "Baseline", "Lead", "To train", "To serve"]
 _NOTE = (
     "A cell is one of the configs that were compared. Parentheses hold the 95% confidence interval, over seeds and "
-    "examples. A lead is significant when the cell beats every other. Training is one run's pretraining, and serving "
+    "examples. A chosen cell beat the baseline on the same examples, so its own interval may still include the "
+    "baseline. A lead is significant when the cell beats every other. Training is one run's pretraining, and serving "
     "is one request{device}."
 )
 
@@ -39,13 +40,25 @@ def summary(decisions: Sequence[Decision]) -> str:
         text = "These choices are provisional, since one seed cannot test a lead."
     elif len(cells) > 1 and enough:
         text = f"{enough[0].label} is best, or level with the best, on {words.series([x.use for x in chosen], most=5)}."
-    elif len(cells) > 1:
+    elif len(cells) > 1 and not set.intersection(*({x.recommended, *x.contenders} for x in chosen)):
         text = "The best cell depends on the use."
+    elif len(cells) > 1:
+        text = "Different cells score best on different uses, but these runs cannot show that the use matters."
     else:
         text = f"{cells[0]} scores best on {words.series([decision.use for decision in chosen], most=5)}."
     if hopeless := [decision.use for decision in scored if not decision.recommended]:
         text += f" On {words.series(hopeless, most=5)}, no cell beats the baseline, so nothing is recommended."
+    if unaided := [decision.use for decision in chosen if decision.pretraining_helped is False]:
+        text += f" {no_gain_from_pretraining(unaided)}"
     return text
+
+
+def no_gain_from_pretraining(uses: Sequence[str]) -> str:
+    """Warns that a choice for these uses may rest on finetuning alone."""
+    return (
+        f"On {words.series(uses, most=5)}, the chosen cell does not significantly beat the same model from random "
+        "weights, so the budget may be too small to show what pretraining adds."
+    )
 
 
 def good_enough(decision: Decision) -> list[Cell]:

@@ -12,8 +12,8 @@ from t5x_like.study.report.sections import choice
 from t5x_like.study.uses.record import UseScore
 
 _SCORES = (
-    "Means over seeds, ± the 95% confidence interval. Bold is the cell to choose, and † marks those that are level "
-    "with it. Only cells that beat the baseline are shaded."
+    "Means over seeds, ± the 95% confidence interval. Bold is the cell to choose, and † marks the others that beat "
+    "the baseline and are level with it. Where there is shading, it marks all that beat the baseline."
 )
 _PUBLIC = " Public models had other data and budgets, so they are not ranked, and may have seen this text."
 _SCRATCH = (
