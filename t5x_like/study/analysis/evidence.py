@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     seeds: int
     project: Callable[[int, float], PairedDifference]  # The lead with so many seeds, and so many times the examples.
     scores: tuple[float, ...] = ()  # Of first and second, over the seeds that they share.
-    at_chance: tuple[bool, ...] = ()  # Of each side that is a model, so of the first alone if the second is chance.
+    at_chance: tuple[bool, ...] = ()
     speedup: Speedup | None = None
 
     def ends(self, measure: Measure) -> tuple[float, float]:
@@ -109,7 +109,7 @@ class Evidence:
         if question.second == CHANCE:
             if chance is None:
                 raise _Unanswered(f"{question.metric} has no chance level.")
-            gaps, means = [score - chance for score in sides[0]], [*means, chance]
+            gaps, means, at_chance = [score - chance for score in sides[0]], [*means, chance], [*at_chance, False]
         else:
             gaps = [first - second for first, second in zip(*sides, strict=True)]
 
@@ -119,13 +119,12 @@ class Evidence:
         if self.sweep.statistics == HOLM and question.second != CHANCE:
             noise = pooled_spread(*([measure.scale * score for score in side] for side in sides))
         identical = not any(gap.value or gap.resampled.any() for gap in gaps)
-        both_at_chance = at_chance == [True, True]
 
         def project(count: int, times: float) -> PairedDifference:
             if noise is None:
                 return PairedDifference(mean)
             margin = noise.margin(confidence, count, times)
-            return PairedDifference(mean, mean - margin, mean + margin, both_at_chance, identical)
+            return PairedDifference(mean, mean - margin, mean + margin, all(at_chance), identical)
 
         return Answer(project(len(seeds), 1), len(seeds), project, tuple(means), tuple(at_chance))
 

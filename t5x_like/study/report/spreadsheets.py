@@ -109,8 +109,7 @@ def _answer(evidence: Evidence, question: Question, confidence: float) -> dict[s
     row: dict[str, Any] = {"seeds": answer.seeds, "confidence": confidence}
     if found := answer.speedup:
         return row | {"speedup": found.value, "speedup_is": found.kind, "low": found.low, "high": found.high}
-    sides = itertools.zip_longest(("first", "second"), answer.scores, answer.at_chance, fillvalue=False)
-    for side, score, at_chance in sides:
+    for side, score, at_chance in zip(("first", "second"), answer.scores, answer.at_chance, strict=True):
         row |= {f"ours_{side}": measure_of(question).scale * score, f"{side}_at_chance": at_chance}
     low, high = answer.ends(measure_of(question))
     return row | {"lead": answer.lead.value, "low": low, "high": high}

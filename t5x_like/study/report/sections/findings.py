@@ -1,6 +1,5 @@
 """The published findings, ours beside them, and a verdict on each."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -122,7 +121,12 @@ def _overall(evidence: Evidence, finding: Finding, column: str) -> Value:
         parts.append("one seed")
     if all(answer.lead.identical for answer in answers):
         parts.append("identical scores")
-    at_chance = [flag for answer in answers for flag in answer.at_chance]
+    at_chance = [
+        flag
+        for question, answer in zip(questions, found, strict=True)
+        if isinstance(answer, Answer)
+        for flag in (answer.at_chance[:1] if question.second == CHANCE else answer.at_chance)
+    ]
     if any(at_chance):
         parts.append("scores at chance" if all(at_chance) else "some scores at chance")
     return Value(verdict, "; ".join(parts), tone=_TONES[verdict])
@@ -228,7 +232,7 @@ def _ours(evidence: Evidence, judgment: Judgment, question: Question) -> list[Va
 
     measure, lead = measure_of(question), answer.lead
     digits = 1 if measure.percent else 3
-    pairs = itertools.zip_longest(answer.scores, answer.at_chance, fillvalue=False)
+    pairs = zip(answer.scores, answer.at_chance, strict=True)
     scores = " vs ".join(f"{measure.scale * score:.{digits}f}{'†' if flagged else ''}" for score, flagged in pairs)
     margin = "identical" if lead.identical else _margin(answer, measure, digits + measure.percent)
     if question.within is not None:
