@@ -79,6 +79,11 @@ class Decision:
         return [x.cell for x in self.standings[1:] if x.tied or not (x.behind and x.behind.above_zero)]
 
     @property
+    def best_or_level(self) -> set[Cell]:
+        """The best cell and its contenders, whether or not they beat the baseline."""
+        return {self.best.cell, *self.contenders} if self.best else set()
+
+    @property
     def significant(self) -> bool:
         """The best leads every other cell. Two-sided intervals allow for its having been picked as the best."""
         return len(self.standings) > 1 and not self.contenders

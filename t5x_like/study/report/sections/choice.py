@@ -40,7 +40,7 @@ def summary(decisions: Sequence[Decision]) -> str:
         text = "These choices are provisional, since one seed cannot test a lead."
     elif len(cells) > 1 and enough:
         text = f"{enough[0].label} is best, or level with the best, on {words.series([x.use for x in chosen], most=5)}."
-    elif len(cells) > 1 and not set.intersection(*({x.recommended, *x.contenders} for x in chosen)):
+    elif len(cells) > 1 and not set.intersection(*(x.best_or_level for x in chosen)):
         text = "The best cell depends on the use."
     elif len(cells) > 1:
         text = "Different cells score best on different uses, but these runs cannot show that the use matters."
@@ -63,7 +63,7 @@ def no_gain_from_pretraining(uses: Sequence[str]) -> str:
 
 def good_enough(decision: Decision) -> list[Cell]:
     """With few seeds, even a cell that is no better than the baseline may not be told from the best."""
-    level = (decision.recommended, *decision.contenders)
+    level = decision.best_or_level
     return [x.cell for x in decision.standings if x.beats_baseline and x.cell in level]
 
 
