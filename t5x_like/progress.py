@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, Protocol
 
 import rich.console
@@ -31,6 +31,28 @@ def duration(seconds: float) -> str:
     units = {"years": 365 * 86_400, "days": 86_400, "h": 3600, "min": 60}
     unit, size = next(((unit, size) for unit, size in units.items() if seconds >= 2 * size), ("s", 1))
     return f"{seconds / size:,.1f} {unit}"
+
+
+@contextlib.contextmanager
+def log_only(is_shown: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """Leaves out of the log the messages that `is_shown` refuses."""
+    log.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_shown)
+
+
+def each_message_once() -> contextlib.AbstractContextManager[None]:
+    """Leaves repeats out of the log, since every run of a study meets the same missing sets and overlong examples."""
+    seen = set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not known
+
+    return log_only(is_new)
 
 
 class Bar(NamedTuple):

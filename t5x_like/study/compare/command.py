@@ -17,7 +17,7 @@ from t5x_like.data.files.documents import Inputs
 from t5x_like.data.files.hub_sets import Commits
 from t5x_like.data.files.inputs import find_corpus
 from t5x_like.errors import UserError
-from t5x_like.progress import duration, log, progress, warn_once
+from t5x_like.progress import duration, each_message_once, log, log_only, progress, warn_once
 from t5x_like.storage.paths import require_local
 from t5x_like.storage.records import sole_writer, write_atomically
 from t5x_like.storage.remote_files import File, size_of
@@ -32,7 +32,7 @@ from t5x_like.study.compare.sizing import FIRST_SEEDS, RATES, seconds_in
 from t5x_like.study.compare.tasks import files_of, read_tasks
 from t5x_like.study.report import write_report
 from t5x_like.study.sweep.recipes import recipes_of
-from t5x_like.study.sweep.running import each_message_once, sweep
+from t5x_like.study.sweep.running import sweep
 
 _MOST_SEEDS = 20
 _LOCK, _CLOCK = ".compare.lock", "clock"
@@ -212,18 +212,9 @@ def _clock(plan: Plan, folder: Path, seconds: float, started: float) -> Iterator
         save()
 
 
-@contextlib.contextmanager
-def _only_warnings() -> Iterator[None]:
+def _is_warning_or_clock(record: logging.LogRecord) -> bool:
     """Hundreds of small runs would each say that they start and end. The clock, in its own thread, still speaks."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.WARNING or record.threadName == _CLOCK
-
-    log.addFilter(is_shown)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_shown)
+    return record.levelno >= logging.WARNING or record.threadName == _CLOCK
 
 
 def _sweep_until(plan: Plan, folder: Path, seconds: float, workers: int, spent: Callable[[], float]) -> dict[str, str]:
@@ -234,7 +225,7 @@ def _sweep_until(plan: Plan, folder: Path, seconds: float, workers: int, spent: 
             log.info(f"Training and scoring with {plan.seeds} seeds. `t5x-like status` lists the runs.")
         _save_grid(plan, folder, source_of(grid))
         pool = timing.pool_for(recipes_of(grid, {}), functools.partial(sweep, grid, folder), workers)
-        with _only_warnings():
+        with log_only(_is_warning_or_clock):
             outcome = sweep(grid, folder, pool=pool)
         if new:  # The first seeds came with their trials.
             runs = new + (0 if plan.seeds_done else RATES - 1)

@@ -1,9 +1,7 @@
 """Runs every stage, cell and seed of a grid. Any number of processes may work on one folder at once."""
 
-import contextlib
 import functools
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
@@ -11,7 +9,7 @@ from t5x_like.config.stored_code import PortableCode
 from t5x_like.errors import UserError
 from t5x_like.evaluation.continuation import CHOICES, make_probe
 from t5x_like.evaluation.sources import Data
-from t5x_like.progress import log
+from t5x_like.progress import each_message_once, log
 from t5x_like.runtime import hosts
 from t5x_like.runtime.mesh import make_mesh
 from t5x_like.runtime.run_folder import RunFolder
@@ -205,20 +203,3 @@ def _check_meshes(schedule: Agenda) -> None:
     meshes = {mesh: make_mesh(mesh) for mesh in dict.fromkeys(job.config.mesh for job in jobs)}
     if not any(job.batch_suits(meshes[job.config.mesh]) for job in jobs):
         jobs[0].learner(meshes[jobs[0].config.mesh])  # Refuses, with the cause.
-
-
-@contextlib.contextmanager
-def each_message_once() -> Iterator[None]:
-    """Every run meets the same missing sets and overlong examples."""
-    seen = set[str]()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in seen
-        seen.add(record.getMessage())
-        return not known
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
